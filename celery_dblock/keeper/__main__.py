@@ -1,0 +1,83 @@
+"""The keeper process. It reads its orders from stdin, and reports to the worker on stdout."""
+
+import json
+import logging
+import os
+import pickle
+import queue
+import select
+import signal
+import socket
+import sys
+import threading
+from logging.handlers import QueueHandler, QueueListener
+from time import monotonic, sleep
+
+from ..locks.database import Database
+from ..locks.records import TIMEOUT
+from .keeper import Keeper
+from .server import PATIENCE, Server
+from .supervisor import Orders
+
+_IDLE_TICK = 0.2
+
+
+class _Line(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps([record.levelno, record.getMessage()])
+
+
+def main() -> None:
+    # A service manager signals every process at once, but tasks run on through a warm shutdown.
+    for ignored in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(ignored, signal.SIG_IGN)
+    threading.excepthook = _die
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    database = Database(orders.url, orders.table, orders.create_table, orders.engine_options)
+    keeper = Keeper(database, orders.worker_pid, orders.address.owner_prefix)
+    _log_to_worker()
+    if orders.is_replacement:
+        keeper.recover()
+    server = Server(keeper, socket.socket(fileno=orders.listener_fd), orders.address.secret)
+    print(json.dumps([logging.DEBUG, f"Lock keeper {os.getpid()} is ready"]), flush=True)
+    _watch(keeper, server, orders.worker_pid)
+    give_up_at = monotonic() + TIMEOUT
+    while keeper.custody.releases and monotonic() < give_up_at:
+        sleep(0.01)
+    os._exit(0)  # no waiting for threads that hang on a database which is gone
+
+
+def _watch(keeper: Keeper, server: Server, worker_pid: int) -> None:
+    """Returns once the worker has ended and none of its processes holds a lock."""
+    gone: tuple[int, ...] = ()
+    checked_at = 0.0
+    while not gone or keeper.grants:
+        tick = PATIENCE if gone or monotonic() - server.last_stirred < 1 else _IDLE_TICK
+        # The worker writes to stdin as it exits, and closes it when it restarts itself.
+        dismissed, _, _ = select.select([] if gone else [sys.stdin], [], [], tick)
+        if dismissed or os.getppid() != worker_pid:
+            gone = (worker_pid,)
+        server.relieve_if_held_up()
+        if gone or monotonic() - checked_at >= _IDLE_TICK / 2:
+            checked_at = monotonic()
+            keeper.release_dead(gone)
+
+
+def _log_to_worker() -> None:
+    """Through a queue, so that a worker which does not read cannot hold up a renewal."""
+    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    to_worker = logging.StreamHandler(sys.stdout)
+    to_worker.setFormatter(_Line())
+    logging.raiseExceptions = False
+    logging.getLogger("celery_dblock").addHandler(QueueHandler(records))
+    QueueListener(records, to_worker).start()
+
+
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """A keeper with a dead thread is worse than none, which gets replaced."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""Custody through the worker's keeper, as seen from one process that runs tasks."""
+
+import _socket
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from time import monotonic, sleep
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ..locks.background import Background
+from ..locks.errors import DBLockError, StoreUnavailable
+from ..locks.records import STOP_GRACE, TIMEOUT, Claim, Grant, Holders
+from ..locks.store import Store
+from .wire import Address, Channel
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CALL_TIMEOUT = 8 * TIMEOUT  # the keeper gives up on the database well before this
+_MOST_CALLS = 32
+# The keeper may finish a take after its caller has left, so the watch outlasts the last call.
+_WATCH_AFTER_USE = 2 * _CALL_TIMEOUT
+
+
+class KeeperClient:
+    def __init__(self, address: Address) -> None:
+        self.owner_prefix = address.owner_prefix
+        self._address = address
+        self._wanted: dict[str, Grant | None] = {}  # None while the take is under way
+        self._idle: list[Channel] = []
+        self._calls = threading.Semaphore(_MOST_CALLS)
+        self._notices: Channel | None = None
+        self._noticing = threading.RLock()
+        self._watch_channel: Channel | None = None
+        self._used_at = 0.0
+        self._watch = Background("watch", self._reconcile)
+
+    def take(self, claim: Claim) -> Grant | Holders:
+        grant = None
+        try:
+            if claim.renew:
+                self._wanted[claim.owner] = None
+                self._used_at = monotonic()
+                self._watch.run_by(self._used_at + _watch_interval(claim.ttl))
+            outcome: Grant | Holders = self._call("take", claim)
+            if claim.renew and isinstance(outcome, Grant):
+                self._wanted[claim.owner] = grant = outcome
+                self._watch.run_by(monotonic() + _watch_interval(claim.ttl))
+            return outcome
+        finally:
+            if not grant:
+                self._wanted.pop(claim.owner, None)
+
+    def release(self, grant: Grant) -> bool:
+        self._forget(grant)
+        try:
+            return bool(self._call("release", grant))
+        except StoreUnavailable:
+            return True  # the next reconciliation releases it
+
+    def release_soon(self, grant: Grant) -> None:
+        self._forget(grant)
+        self._notify("release_soon", grant)
+
+    def renew_now(self, grant: Grant) -> None:
+        with suppress(StoreUnavailable):
+            self._call("renew_now", grant)
+
+    def confirm(self, grant: Grant) -> None:
+        """Safe in a signal handler: it shares no lock, and its socket is never monkey-patched."""
+        with suppress(OSError):
+            channel = Channel.connect(self._address, TIMEOUT, _socket.socket)
+            try:
+                _update(grant, channel.call(("report", ([grant.owner],), True)))
+            finally:
+                channel.sock.close()
+
+    def ask(
+        self, statement: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        answer: T = self._call("ask", statement, args, kwargs)
+        return answer
+
+    def tell(
+        self, statement: Callable[Concatenate[Store, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self._notify("ask", statement, args, kwargs)
+
+    def _forget(self, grant: Grant) -> None:
+        with self._noticing:
+            self._wanted.pop(grant.owner, None)
+        self._used_at = monotonic()
+
+    def _call(self, name: str, *args: object) -> Any:
+        """Repeated on a broken connection, which is how a dead keeper's replacement gets it."""
+        with self._calls:
+            give_up_at = monotonic() + _CALL_TIMEOUT
+            while True:
+                channel = None
+                try:
+                    with suppress(IndexError):
+                        channel = self._idle.pop()
+                    channel = channel or Channel.connect(self._address, _CALL_TIMEOUT)
+                    answer = channel.call((name, args, True))
+                    self._idle.append(channel)
+                    break
+                except BaseException as error:
+                    if channel:
+                        channel.sock.close()
+                    if not isinstance(error, OSError):
+                        raise
+                    if not channel or monotonic() > give_up_at:
+                        raise StoreUnavailable(f"the lock keeper is silent: {error}") from None
+                    sleep(0.001)
+        if isinstance(answer, DBLockError):
+            raise answer
+        return answer
+
+    def _notify(self, name: str, *args: object) -> None:
+        """Send without waiting. If it is lost, the next reconciliation makes up for it."""
+        with self._noticing:
+            for _ in range(2):
+                channel, self._notices = self._notices, None
+                with suppress(OSError):
+                    channel = channel or Channel.connect(self._address, TIMEOUT)
+                    channel.send((name, args, False))
+                    self._notices = channel
+                    return
+
+    def _reconcile(self) -> float:
+        """Compare notes with the keeper, and give up the leases for which it does not vouch."""
+        asked_at = monotonic()
+        wanted = self._wanted.copy()
+        grants = [grant for grant in wanted.values() if grant]
+        shortest_ttl = min((grant.ttl for grant in grants), default=inf)
+        interval = _watch_interval(shortest_ttl)
+        timeout = max(0.5, min(shortest_ttl * STOP_GRACE / 4, TIMEOUT))
+        answer = self._compare(set(wanted), asked_at, timeout)
+        report, strangers = answer or ({}, set())
+        if strangers:
+            with self._noticing:  # so that no release overtakes its introduction
+                known = [g for g in grants if g.owner in strangers and g.owner in self._wanted]
+                self._notify("adopt", known)
+        for grant in grants:
+            _update(grant, report)
+            # Judged by when we asked: this process may have been stalled since.
+            if asked_at >= grant.deadline and grant.owner in self._wanted:
+                grant.lost = True
+            if grant.lost and (on_lost := grant.on_lost):
+                on_lost()
+        if answer and not self._wanted and asked_at > self._used_at + _WATCH_AFTER_USE:
+            return inf
+        deadlines = (grant.deadline for grant in grants if not grant.lost)
+        return min(monotonic() + interval, min(deadlines, default=inf))
+
+    def _compare(self, owners: set[str], as_of: float, timeout: float) -> Any:
+        for _ in range(2):
+            channel, self._watch_channel = self._watch_channel, None
+            try:
+                channel = channel or Channel.connect(self._address, timeout)
+                channel.sock.settimeout(timeout)
+                answer = channel.call(("reconcile", (os.getpid(), owners, as_of), True))
+            except OSError:
+                if channel:
+                    channel.sock.close()
+                self._notices = None  # it would swallow one message before it showed the break
+            else:
+                self._watch_channel = channel
+                return answer
+        return None
+
+
+def _watch_interval(ttl: float) -> float:
+    return min(1.0, ttl * STOP_GRACE / 2)
+
+
+def _update(grant: Grant, report: dict[str, tuple[float, bool]]) -> None:
+    renewed_at, lost = report.get(grant.owner, (0, False))
+    grant.renewed_at = max(grant.renewed_at, renewed_at)
+    if lost:
+        grant.lost = True

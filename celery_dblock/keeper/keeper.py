@@ -1,0 +1,118 @@
+"""What the keeper does for its clients, and to them."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Any
+
+import psutil
+
+from ..locks.background import Background
+from ..locks.connections import Connections
+from ..locks.custody import LocalCustody
+from ..locks.database import Database
+from ..locks.errors import DBLockError
+from ..locks.records import MICROSECONDS, Grant
+from .wire import STOP_SIGNAL
+
+logger = logging.getLogger("celery_dblock")
+
+_CALLER_CONNECTIONS = 2  # with the two for upkeep, four for the whole worker
+
+
+class Keeper:
+    def __init__(self, database: Database, worker_pid: int, owner_prefix: str) -> None:
+        self.custody = LocalCustody(Connections(database, _CALLER_CONNECTIONS), self._stop_holder)
+        self.grants = self.custody.renewer.grants
+        self._worker_pid = worker_pid
+        self._owner_prefix = owner_prefix
+        self._recovered: set[str] = set()
+
+    # Requests, by name.
+
+    def ask(self, statement: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self.custody.ask(statement, *args, **kwargs)
+
+    def release(self, grant: Grant) -> bool:
+        return self.custody.release(grant)
+
+    def renew_now(self, grant: Grant) -> None:
+        self.custody.renew_now(self.grants.get(grant.owner, grant))
+
+    def report(self, owners: Collection[str]) -> dict[str, tuple[float, bool]]:
+        """When each was last renewed, and whether it is lost. Unknown owners are left out."""
+        known = (self.grants.get(owner) for owner in owners)
+        return {grant.owner: (grant.renewed_at, grant.lost) for grant in known if grant}
+
+    def reconcile(
+        self, pid: int, owners: set[str], as_of: float
+    ) -> tuple[dict[str, tuple[float, bool]], set[str]]:
+        """Release what the process no longer wants; report, and name what it should introduce."""
+        for grant in list(self.grants.values()):
+            if grant.pid == pid and grant.known_since < as_of and grant.owner not in owners:
+                self.custody.release_soon(grant)
+        report = self.report(owners)
+        return report, (owners - report.keys()) | (owners & self._recovered)
+
+    def release_soon(self, grant: Grant) -> None:
+        self.custody.release_soon(grant)
+
+    def adopt(self, grants: list[Grant]) -> None:
+        for grant in grants:
+            if known := self.grants.get(grant.owner):
+                known.stops_holder = grant.stops_holder
+            else:
+                self.custody.renewer.add(grant)
+            self._recovered.discard(grant.owner)
+
+    # Its own duties.
+
+    def recover(self) -> None:
+        """Take over a dead keeper's rows, even for holders too busy or stopped to speak up."""
+        Background("recovery", self._recover).run_by(0)
+
+    def release_dead(self, gone: Collection[int] = ()) -> None:
+        grants = list(self.grants.values())
+        dead = {pid for pid in {grant.pid for grant in grants} if pid in gone or _is_dead(pid)}
+        for grant in grants:
+            if grant.pid in dead:
+                self.custody.release_soon(grant)
+
+    def _recover(self) -> float:
+        asked_at = monotonic()
+        try:
+            rows = self.custody.store.owned_by(self._owner_prefix)
+        except DBLockError:
+            return monotonic() + 0.25
+        for row in rows:
+            if row.owner not in self.grants:
+                ttl = row.ttl / MICROSECONDS
+                renewed_at = asked_at + (row.expires_at - row.now) / MICROSECONDS - ttl
+                self._recovered.add(row.owner)
+                self.custody.renewer.add(
+                    Grant(row.key, row.owner, row.token, ttl, row.pid, renewed_at)
+                )
+        return inf
+
+    def _stop_holder(self, grant: Grant, again: bool) -> None:
+        if not grant.stops_holder:
+            return
+        # The worker's main process runs other tasks too, which a kill would lose.
+        kill = again and grant.pid != self._worker_pid
+        if kill:
+            logger.error("Killing process %d: it lost its lock and did not stop", grant.pid)
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(grant.pid, signal.SIGKILL if kill else STOP_SIGNAL)
+
+
+def _is_dead(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.AccessDenied:
+        return False

@@ -1,0 +1,132 @@
+"""The keeper's socket loop.
+
+One thread reads all clients and runs their statements itself: that spares a thread switch, and
+whatever arrives meanwhile shares the next commit. If it is held up, a new thread takes its place.
+"""
+
+import logging
+import selectors
+import socket
+import threading
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Any
+
+from ..locks.errors import DBLockError, StoreUnavailable
+from .keeper import Keeper
+from .wire import Channel
+
+logger = logging.getLogger("celery_dblock")
+
+PATIENCE = 0.025
+_MOST_STRANGERS = 512
+
+_Request = tuple[Channel | None, str, tuple[Any, ...]]
+
+
+class Server:
+    def __init__(self, keeper: Keeper, listener: socket.socket, secret: str) -> None:
+        self.last_stirred = 0.0  # by a statement or a closed connection
+        self._keeper = keeper
+        self._listener = listener
+        self._secret = secret
+        self._strangers: list[Channel] = []
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+        listener.setblocking(False)
+        self._succession = threading.Lock()
+        self._appoint_reader()
+
+    def relieve_if_held_up(self) -> None:
+        with self._succession:
+            if monotonic() - self._busy_since > PATIENCE:
+                self._appoint_reader()
+
+    def _appoint_reader(self) -> None:
+        self._busy_since = inf
+        self._reader = threading.Thread(target=self._serve, daemon=True)
+        self._reader.start()
+
+    def _serve(self) -> None:
+        while True:
+            requests = self._read()
+            if not requests:
+                continue
+            self._busy_since = monotonic()
+            self._answer(requests)
+            with self._succession:
+                if self._reader is not threading.current_thread():
+                    return
+                self._busy_since = inf
+
+    def _read(self) -> list[_Request]:
+        requests: list[_Request] = []
+        for ready, _ in self._selector.select():
+            channel: Channel | None = ready.data
+            if channel is None:
+                self._accept()
+                continue
+            try:
+                messages = channel.receive()
+            except OSError:
+                self._close(channel)
+                continue
+            for name, args, wants_reply in messages:
+                if name in ("release_soon", "adopt"):  # in order, and ahead of this round's takes
+                    getattr(self._keeper, name)(*args)
+                else:
+                    requests.append((channel if wants_reply else None, name, args))
+        return requests
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            sock, _ = self._listener.accept()
+            sock.setblocking(True)
+            channel = Channel(sock, self._secret)
+            self._selector.register(sock, selectors.EVENT_READ, channel)
+            # Connections that never show the secret must not use up the descriptors.
+            self._strangers = [known for known in self._strangers if not known.trusted] + [channel]
+            if len(self._strangers) > _MOST_STRANGERS:
+                self._close(self._strangers.pop(0))
+
+    def _close(self, channel: Channel) -> None:
+        self.last_stirred = monotonic()
+        with suppress(KeyError, ValueError):
+            self._selector.unregister(channel.sock)
+        channel.sock.close()
+
+    def _answer(self, requests: list[_Request]) -> None:
+        takes: list[_Request] = []
+        others: list[_Request] = []
+        for request in requests:
+            if request[1] in ("report", "reconcile"):  # these must not wait for the database
+                self._run(*request)
+            else:
+                self.last_stirred = self._busy_since
+                (takes if request[1] == "take" else others).append(request)
+        if takes:
+            outcomes = _guarded(self._keeper.custody.take_all, [args[0] for *_, args in takes])
+            for index, (channel, _, _) in enumerate(takes):
+                _reply(channel, outcomes[index] if isinstance(outcomes, list) else outcomes)
+        for request in others:
+            self._run(*request)
+
+    def _run(self, channel: Channel | None, name: str, args: tuple[Any, ...]) -> None:
+        _reply(channel, _guarded(getattr(self._keeper, name), *args))
+
+
+def _guarded(action: Any, *args: Any) -> Any:
+    try:
+        return action(*args)
+    except DBLockError as error:
+        return error
+    except Exception as error:
+        logger.exception("The lock keeper failed a request")
+        return StoreUnavailable(f"the lock keeper failed with {type(error).__name__}")
+
+
+def _reply(channel: Channel | None, answer: object) -> None:
+    if channel:
+        with suppress(OSError):
+            channel.send(answer)

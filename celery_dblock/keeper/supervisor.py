@@ -1,0 +1,119 @@
+"""Runs in the worker's main process: starts the keeper, relays its log and replaces it."""
+
+import atexit
+import json
+import logging
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import IO, Any, NamedTuple, cast
+
+from ..locks.errors import ConfigurationError
+from ..locks.records import TIMEOUT
+from .wire import HOST, Address
+
+logger = logging.getLogger("celery_dblock")
+
+
+class Orders(NamedTuple):
+    """Sent through a pipe, since anybody can read a command line."""
+
+    url: Any
+    table: str
+    create_table: bool
+    engine_options: Mapping[str, Any]
+    address: Address
+    listener_fd: int
+    worker_pid: int
+    is_replacement: bool = False
+
+
+class Supervisor:
+    def __init__(
+        self, url: Any, table: str, create_table: bool, engine_options: Mapping[str, Any]
+    ) -> None:
+        try:
+            pickle.dumps((url, engine_options))
+        except Exception as error:
+            raise ConfigurationError(
+                f"dblock_engine_options go to the lock keeper's process, so they must be picklable "
+                f"({error}); give TLS files by path, and functions from an importable module"
+            ) from None
+        # The worker owns the socket, so that calls wait in it while a keeper is being replaced.
+        self._listener = socket.create_server((HOST, 0), backlog=socket.SOMAXCONN)
+        self.address = Address(
+            self._listener.getsockname()[1], secrets.token_hex(16), secrets.token_hex(6)
+        )
+        self._orders = Orders(
+            *(url, table, create_table, engine_options),
+            *(self.address, self._listener.fileno(), os.getpid()),
+        )
+        self._stopping = False
+        # A pool child forked in mid-spawn would keep the keeper's end of the pipes open.
+        self._spawning = threading.RLock()
+        os.register_at_fork(
+            before=self._spawning.acquire,
+            after_in_parent=self._spawning.release,
+            after_in_child=self._spawning.release,
+        )
+        self._spawn()
+        if not self._output.readline():
+            raise ConfigurationError("the lock keeper's process did not start; see its error above")
+        self._orders = self._orders._replace(is_replacement=True)
+        atexit.register(self._stop)
+        threading.Thread(target=self._supervise, name="dblock-supervisor", daemon=True).start()
+
+    def _spawn(self) -> None:
+        with self._spawning:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "celery_dblock.keeper"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=[self._listener.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # it must outlive a kill of the worker's process group
+            )
+            self._output = cast(IO[bytes], self._process.stdout)
+            self._send(pickle.dumps(self._orders))
+
+    def _send(self, data: bytes) -> None:
+        orders = cast(IO[bytes], self._process.stdin)
+        with suppress(OSError, ValueError):
+            orders.write(data)
+            orders.flush()
+
+    def _supervise(self) -> None:
+        while True:
+            started_at = monotonic()
+            for line in self._output:
+                with suppress(ValueError, TypeError):
+                    level, message = json.loads(line)
+                    logger.log(level, "%s", message)
+            with suppress(OSError), self._process:
+                pass  # closes its pipes and collects it
+            if self._stopping:
+                return
+            logger.error("The lock keeper died (status %s); replacing it", self._process.returncode)
+            sleep(max(0, started_at + 0.2 - monotonic()))
+            while True:
+                try:
+                    self._spawn()
+                    break
+                except OSError as error:
+                    logger.error("Cannot start a lock keeper: %s", error)
+                    sleep(1)
+
+    def _stop(self) -> None:
+        """Wait for the last releases: in a container, the keeper dies with the worker."""
+        if os.getpid() == self._orders.worker_pid:
+            self._stopping = True
+            self._send(b"\n")
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(TIMEOUT + 1)

@@ -1,0 +1,72 @@
+"""Rows as an operator reads them."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+
+from wcwidth import wcswidth
+
+from .locks import keys
+from .locks.records import MICROSECONDS, Row, escape
+
+_HEADINGS = ("TAG", "TASK", "HOLDER", "HELD FOR", "EXPIRES IN")
+_WIDEST_COLUMN = 80  # a longer cell is shown whole, and shifts only its own line
+
+
+def as_json(rows: Sequence[Row]) -> str:
+    locks = (row.info() for row in rows)
+    return json.dumps(
+        [
+            {
+                "tag": lock.tag,
+                "token": lock.token,
+                "host": lock.host,
+                "pid": lock.pid,
+                "task_id": lock.task_id,
+                "task_name": lock.task_name,
+                "acquired_at": lock.acquired_at.isoformat(),
+                "expires_at": lock.expires_at.isoformat(),
+            }
+            for lock in locks
+        ]
+    )
+
+
+def as_table(rows: Sequence[Row]) -> str:
+    """By hand, because table libraries take many seconds over 100,000 rows."""
+    columns = []
+    for column in zip(_HEADINGS, *map(_cells, rows), strict=True) if rows else ():
+        widths = [len(cell) if cell.isascii() else wcswidth(cell) for cell in column]
+        widest = min(max(widths), _WIDEST_COLUMN)
+        columns.append([c + " " * (widest - w) for c, w in zip(column, widths, strict=True)])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else escape(letter) for letter in text)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    task = f"{row.task_name}[{row.task_id}]" if row.task_id else row.task_name or "-"
+    holder = f"{row.host}:{row.pid}"
+    if keys.kind_of(row.key) == keys.UNIQUE:
+        holder += " (unique)"
+    elif not row.running:
+        holder += " (cooldown)"
+    return (
+        *map(printable, (row.tag, task, holder)),
+        _duration((row.now - row.acquired_at) // MICROSECONDS),
+        _duration((row.free_at - row.now) // MICROSECONDS),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _duration(seconds: int) -> str:
+    minutes, hours, days = seconds // 60, seconds // 3600, seconds // 86400
+    if days > 0:
+        return f"{days}d{hours % 24:02}h"
+    if hours > 0:
+        return f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m{seconds % 60:02}s" if minutes > 0 else f"{seconds}s"

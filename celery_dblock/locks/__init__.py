@@ -1,0 +1,1 @@
+"""Leased row locks in an SQL database. Nothing here knows Celery."""

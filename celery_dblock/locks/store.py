@@ -1,0 +1,188 @@
+"""The statements on the lock table, other than the take. Each is one autocommit round trip."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import keys
+from .errors import StoreUnavailable
+from .records import MICROSECONDS, Grant, Holders, Row, escape, unescape
+
+if TYPE_CHECKING:
+    from .connections import Connections
+
+BATCH = 2000
+PURGE_BATCH = 500
+PAGE = 25_000
+# A freed row stays this long, so that a take which began earlier still finds its token.
+PURGE_AFTER = 10 * MICROSECONDS
+LONGEST_COUNTED_LINE = 5000
+
+
+class Line(NamedTuple):
+    now: int
+    ahead: int
+    ahead_and_due: int
+
+
+class Slots(NamedTuple):
+    taken: set[str]
+    mine: list[str]
+    highest_token: int
+
+
+class Store:
+    def __init__(self, connections: "Connections") -> None:
+        self.connections = connections
+        self.sql = connections.database.dialect
+        self._run = connections.execute
+        self._released = f"owner = '', expires_at = {self.sql.least}(expires_at, {self.sql.now})"
+
+    def rows(self, row_keys: Sequence[str]) -> dict[str, Row]:
+        found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
+        return {row.key: row for row in found}
+
+    def holders(self, key: str) -> Holders:
+        """The taken rows of this key's tag and kind."""
+        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.free_at} > {self.sql.now}"
+        return self._select(taken, keys.span(keys.family(key)))
+
+    def slots(self, key: str, owner: str, cooled_task_id: str | None) -> Slots:
+        """Sums up a tag's slots. The cooldown of ``cooled_task_id`` counts as the owner's."""
+        sql = self.sql
+        taken = f"{sql.free_at} > {sql.now}"
+        mine = f"owner = %s OR (task_id = %s AND expires_at <= {sql.now})"
+        state = f"CASE WHEN NOT {taken} THEN 'free' WHEN {mine} THEN 'mine' ELSE 'taken' END"
+        lines = self._run(
+            f"SELECT {sql.joined('lock_key', state, 'token')} FROM {sql.table} "
+            f"WHERE lock_key BETWEEN %s AND %s "
+            f"UNION ALL SELECT {sql.joined('0', '0', sql.now)}",
+            (owner, cooled_task_id and escape(cooled_task_id), *keys.span(keys.family(key))),
+        ).rows
+        slots = [line.split("\t") for (line,) in lines]
+        return Slots(
+            {key for key, state, _ in slots if state == "taken"},
+            [key for key, state, _ in slots if state == "mine"],
+            max(int(token) for *_, token in slots),
+        )
+
+    def page(self, after: str) -> list[Row]:
+        """The next taken rows of every kind."""
+        taken = f"lock_key > %s AND {self.sql.free_at} > {self.sql.now}"
+        return self._select(f"{taken} ORDER BY lock_key LIMIT {PAGE}", (after,))
+
+    def owned_by(self, prefix: str) -> list[Row]:
+        held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND expires_at > {self.sql.now}"
+        return self._select(held, (prefix,), upkeep=True)
+
+    def line(self, key: str, due_within: float) -> Line:
+        """Counts the waiters before this one. A waiter's ``held_until`` is when it looks again."""
+        now = self.sql.now
+        ((clock, ahead, due),) = self._run(
+            f"SELECT {now}, COUNT(*), COUNT(CASE WHEN held_until < {now} + %s THEN 1 END) "
+            f"FROM (SELECT held_until FROM {self.sql.table} WHERE lock_key > %s AND lock_key < %s "
+            f"AND expires_at > {now} LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
+            (int(due_within * MICROSECONDS), keys.family(key), key),
+        ).rows
+        return Line(clock, ahead, due)
+
+    def renew(self, grants: Sequence[Grant], *, wait: bool = False) -> dict[str, int] | None:
+        """None if all were renewed; else the microseconds left to each owner that is still held.
+
+        Without ``wait``, a row that is locked just now keeps the time that it had.
+        """
+        now = self.sql.now
+        where, parameters = _owned(grants)
+        held = f"{where} AND expires_at > {now}"
+        renewal = self.sql.update(
+            f"expires_at = {self.sql.greatest}(expires_at, {now} + ttl)", held, wait=wait
+        )
+        if self._run(renewal, parameters, upkeep=not wait).matched == len(grants):
+            return None
+        rows = self._select(held, parameters, upkeep=not wait)
+        return {row.owner: row.expires_at - row.now for row in rows}
+
+    def release(self, grant: Grant) -> bool:
+        """Returns False if the row had passed to somebody else."""
+        release = self.sql.update(self._released, "lock_key = %s AND owner = %s", wait=True)
+        reply = self._run(release, (grant.key, grant.owner))
+        return bool(reply.matched) or reply.repeated
+
+    def release_unlocked(self, grants: Sequence[Grant]) -> set[str]:
+        """Returns the owners that are still in place, because their rows are locked just now."""
+        where, parameters = _owned(grants)
+        release = self.sql.update(self._released, where, wait=False)
+        if self._run(release, parameters, upkeep=True).matched == len(grants):
+            return set()
+        return {row.owner for row in self._select(where, parameters, upkeep=True)}
+
+    def mark_finishing(self, grants: Sequence[Grant]) -> None:
+        where, parameters = _owned(grants)
+        self._run(self.sql.update("finishing = 1", where, wait=True), parameters)
+
+    def end_reservation(self, key: str, task_id: str) -> None:
+        theirs = "lock_key = %s AND task_id = %s AND owner <> ''"
+        self._run(self.sql.update(self._released, theirs, wait=True), (key, escape(task_id)))
+
+    def blockers(self, tag: str) -> Holders:
+        """All that keeps a tag's tasks from running: locks, cooldowns and send reservations."""
+        kinds = (keys.LOCK, keys.UNIQUE)
+        return [row for kind in kinds for row in self.holders(keys.make(tag, kind, ""))]
+
+    def evict(self, rows: Holders) -> bool:
+        """By token, so that neither delay nor a repeat can free the next holder too."""
+        free = self.sql.update(
+            f"{self._released}, held_until = 0", "lock_key = %s AND token = %s", wait=True
+        )
+        return sum(self._run(free, (row.key, row.token)).matched for row in rows) > 0
+
+    def purge_batch(self, after: str) -> tuple[int, str | None]:
+        """Returns how many rows went, and where to go on. A delete by range would deadlock."""
+        sql = self.sql
+        # A token that is ahead of the clock must stay, or the next one would be lower.
+        dead = f"{sql.free_at} < {sql.now} - {PURGE_AFTER} AND token < {sql.now}"
+        found = self._run(
+            f"SELECT lock_key FROM {sql.table} WHERE lock_key > %s AND {dead} "
+            f"ORDER BY lock_key LIMIT {PURGE_BATCH}",
+            (after,),
+        ).rows
+        if not found:
+            return 0, None
+        row_keys = [key for (key,) in found]
+        deleted = self._run(sql.delete(f"lock_key IN ({_marks(len(found))}) AND {dead}"), row_keys)
+        return deleted.matched, row_keys[-1] if len(found) == PURGE_BATCH else None
+
+    def _select(self, where: str, parameters: Sequence[Any], *, upkeep: bool = False) -> list[Row]:
+        sql = self.sql
+        lines = self._run(
+            f"SELECT {sql.joined(sql.read_only, sql.row)} FROM {sql.table} WHERE {where}",
+            parameters,
+            upkeep=upkeep,
+        ).rows
+        if lines and not lines[0][0].startswith(("0", "OFF")):
+            # A demoted primary still answers, with rows that have since changed elsewhere.
+            self.connections.reconnect()
+            raise StoreUnavailable(f"{self.connections.database.place}: the server is read-only")
+        return [_parse(line) for (line,) in lines]
+
+
+def batches(grants: Sequence[Grant]) -> Iterable[Sequence[Grant]]:
+    return (grants[start : start + BATCH] for start in range(0, len(grants), BATCH))
+
+
+def _parse(line: str) -> Row:
+    fields: list[Any] = line.split("\t")
+    if "\\" in line:
+        fields[3:7] = map(unescape, fields[3:7])
+    fields[7:] = map(int, fields[7:])
+    return Row._make(fields[1:])
+
+
+def _owned(grants: Sequence[Grant]) -> tuple[str, list[str]]:
+    """An owner is unique to one take, so the two lists need no pairing."""
+    marks = _marks(len(grants))
+    parameters = [grant.key for grant in grants] + [grant.owner for grant in grants]
+    return f"lock_key IN ({marks}) AND owner IN ({marks})", parameters
+
+
+def _marks(count: int) -> str:
+    return ", ".join(["%s"] * count)

@@ -1,0 +1,221 @@
+"""Gets a run its lock, or decides what becomes of it instead."""
+
+import logging
+import os
+import random
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any, NoReturn
+
+from celery import states
+from celery.exceptions import Ignore
+
+from .. import signals
+from ..locks import keys
+from ..locks.errors import LockHeld, StoreUnavailable
+from ..locks.lease import Lease
+from ..locks.records import Claim, Holders, Row, describe_refusal
+from . import delivery, unique
+from .apps import app_locker
+from .line import Place
+from .spec import Spec
+from .succession import is_predecessor, stored_state
+
+logger = logging.getLogger("celery_dblock")
+
+_HANDOVER = 0.1  # how long a worker slot is spent on a lock that is about to come free
+_LONGEST_LOOK_AWAY = 1.0
+_LONGEST_BACKOFF = 15.0
+_NEWEST_TTL = 300.0
+
+
+class Admission:
+    def __init__(self, task: Any, request: Any, spec: Spec, taken: list[Lease]) -> None:
+        """Leases go into ``taken`` at once, so that any ending can release them."""
+        self._task = task
+        self._request = request
+        self._spec = spec
+        self._options = spec.options
+        self._taken = taken
+        self._in_worker = request is not None and not request.is_eager
+        self._notes = delivery.Notes.take_from(request) if request else delivery.Notes()
+        self._locker = app_locker(task.app)
+        self._arrived_at = monotonic()
+        self._verdicts: dict[tuple[str, int], bool] = {}
+
+    @property
+    def waited(self) -> float:
+        return self._notes.waited_ms / 1000 + monotonic() - self._arrived_at
+
+    def admit(self, args: Any, kwargs: Any) -> Lease:
+        self._tag = self._spec.tag(self._task, args, kwargs)
+        if not self._in_worker and (held := self._locker._reentered(self._tag)):
+            if self._options.on_lost == "stop":
+                held.check()
+            return held
+        try:
+            lease = self._contend() if self._in_worker else self._contend_here()
+        except StoreUnavailable as error:
+            if not self._in_worker:
+                raise
+            self._notes.setbacks += 1
+            delay = min(2.0 ** min(self._notes.setbacks - 2, 8), _LONGEST_BACKOFF)
+            logger.warning("Task %s waits for the lock database: %s", self._name, error)
+            self._requeue(delay * random.uniform(0.7, 1))
+        self._locker._enter(lease)
+        return lease
+
+    def _contend(self) -> Lease:
+        policy = self._options.on_conflict
+        if self._notes.is_twin:
+            self._yield_to_finished_twin()
+        if self._notes.is_waiter:
+            self._stand_as_newest("own_task")
+        place = Place(self._locker, self._claim(), self._notes) if policy == "queue" else None
+        if place and not place.is_next():
+            outcome: Lease | Holders = place.holders
+            self._notice_twin(place.holders)
+        else:
+            outcome = self._take(self._options.wait, self._is_about_to_end)
+        if isinstance(outcome, Lease):
+            if place:
+                place.leave()
+            if self._notes.is_twin:
+                self._yield_to_finished_twin()
+            if policy == "coalesce" and not self._notes.is_waiter:
+                self._stand_as_newest("anybody")
+            if self._options.unique:
+                self._taken += unique.hold_while_running(self._locker, self._claim(), self._request)
+            return outcome
+
+        if place:
+            self._report(outcome, "queued", logging.DEBUG)
+            self._requeue(place.wait(outcome))
+        if self._notes.is_twin or self._notes.redelivered:
+            self._yield_to_finished_twin()
+        if policy == "coalesce" and not self._notes.is_waiter and not self._notes.is_twin:
+            self._stand_as_newest("anybody")
+            self._notes.is_waiter = True
+        if policy == "coalesce" or self._includes_predecessor(outcome):
+            self._report(outcome, "queued", logging.DEBUG)
+            self._requeue(min(max(min(row.age for row in outcome) / 4, 0.05), _LONGEST_LOOK_AWAY))
+        self._refuse(outcome)
+
+    def _contend_here(self) -> Lease:
+        """A direct or eager call has no broker to wait in, so it waits where it is."""
+        outcome = self._take(self._options.wait, self._includes_predecessor)
+        waits_its_turn = self._request and self._options.on_conflict in ("queue", "coalesce")
+        while not isinstance(outcome, Lease):
+            if not waits_its_turn and not self._includes_predecessor(outcome):
+                self._refuse(outcome)
+            # A lease that this very process keeps would never end; the ttl bounds that wait.
+            endless = not waits_its_turn or any(row.pid == os.getpid() for row in outcome)
+            if self.waited > (self._claim().ttl if endless else inf):
+                self._refuse(outcome)
+            outcome = self._take(_HANDOVER, self._includes_predecessor)
+        return outcome
+
+    def _take(self, wait: float, is_brief: Callable[[Holders], bool]) -> Lease | Holders:
+        def worth_waiting(holders: Holders) -> bool:
+            self._notice_twin(holders)
+            return bool(wait) or is_brief(holders)
+
+        outcome = self._locker._acquire(self._claim(), max(wait, _HANDOVER), worth_waiting)
+        if isinstance(outcome, Lease):
+            self._taken.append(outcome)
+        return outcome
+
+    def _claim(self) -> Claim:
+        request, options = self._request, self._options
+        resumes = options.min_hold and request and (request.retries or self._notes.redelivered)
+        return self._locker._claim(
+            keys.make(self._tag, keys.LOCK, 0),
+            self._tag,
+            options.ttl or self._locker.settings.ttl,
+            task_id=str(request.id) if request else self._locker._current_task()[0],
+            task_name=self._task.name,
+            limit=options.limit,
+            min_hold=options.min_hold,
+            displaces="own_cooldown" if resumes else "nobody",
+            stops_holder=options.on_lost == "stop",
+        )
+
+    def _is_about_to_end(self, holders: Holders) -> bool:
+        if self._options.on_conflict == "queue":
+            return any(max(row.age, row.cooldown_left) < 2 * _HANDOVER for row in holders)
+        # A copy that has been requeued already knows that its predecessor takes its time.
+        return not self._notes.waited_ms and self._includes_predecessor(holders)
+
+    def _includes_predecessor(self, holders: Holders) -> bool:
+        return any(self._is_predecessor(row, ask=len(holders) == 1) for row in holders)
+
+    def _is_predecessor(self, row: Row, ask: bool) -> bool:
+        # Remembered for the take, so that a successor that has begun to wait asks only once.
+        known = (row.owner, row.finishing)
+        if known not in self._verdicts:
+            self._verdicts[known] = is_predecessor(row, self._task, self._request, ask)
+        return row.running and self._verdicts[known]
+
+    def _notice_twin(self, holders: Holders) -> None:
+        """A redelivery waits, in case the original dies, but must not repeat or undo its work."""
+        if not self._in_worker or self._notes.is_twin:
+            return
+        if any(row.running and row.task_id == self._request.id for row in holders):
+            state = stored_state(self._task, self._request.id)
+            # A finished result may instead be that of an earlier send with the same id.
+            succeeded = state == states.SUCCESS and self._notes.redelivered
+            self._notes.is_twin = succeeded or state not in (*states.READY_STATES, None)
+
+    def _yield_to_finished_twin(self) -> None:
+        if stored_state(self._task, self._request.id) in states.READY_STATES:
+            logger.info("Task %s was delivered twice; its first copy has finished", self._name)
+            raise Ignore("its first copy has finished")
+
+    def _stand_as_newest(self, displaces: str) -> None:
+        """The newest trigger answers for all before it, so no later one relies on a lost copy."""
+        claim = self._locker._claim(
+            keys.make(self._tag, keys.NEWEST, keys.digest(self._task.name)),
+            self._tag,
+            _NEWEST_TTL,
+            renew=False,
+            task_id=str(self._request.id),
+            task_name=self._task.name,
+            displaces=displaces,
+        )
+        newer = self._locker._acquire(claim)
+        if not isinstance(newer, Lease):
+            reason = f"{self._tag!r} will be run by the newer copy {newer[0].task_id!r}"
+            self._report(newer, "skipped", logging.INFO, reason)
+            delivery.skip(self._task, self._request, reason)
+
+    def _refuse(self, holders: Holders) -> NoReturn:
+        reason = describe_refusal(self._tag, holders)
+        if self._in_worker:
+            unique.end(self._task, self._request, wait=True)
+        if not self._request or self._options.on_conflict != "skip":
+            self._report(holders, "raised", logging.DEBUG)
+            raise LockHeld(reason)
+        self._report(holders, "skipped", logging.INFO, reason)
+        delivery.skip(self._task, self._request, reason)
+
+    def _requeue(self, delay: float) -> NoReturn:
+        self._notes.waited_ms = round(self.waited * 1000)
+        delivery.requeue(self._task, self._request, self._notes, delay)
+
+    def _report(self, holders: Holders, outcome: str, level: int, reason: str = "") -> None:
+        if logger.isEnabledFor(level):
+            reason = reason or (describe_refusal(self._tag, holders) if holders else "not its turn")
+            logger.log(level, "Task %s %s: %s", self._name, outcome, reason)
+        if signals.lock_refused.receivers:
+            signals.lock_refused.send(
+                self._task,
+                task_id=self._request and self._request.id,
+                tag=self._tag,
+                holders=[row.info() for row in holders],
+                outcome=outcome,
+            )
+
+    @property
+    def _name(self) -> str:
+        return f"{self._task.name}[{self._request.id if self._request else ''}]"

@@ -1,0 +1,56 @@
+"""One spelling for arguments that reach a worker as equal."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+from kombu.utils.json import JSONEncoder
+
+from ..locks import keys
+from ..locks.errors import ConfigurationError
+
+
+def digest_of(arguments: Mapping[str, Any], defaults: Collection[object]) -> str:
+    return keys.digest(as_text(arguments, defaults))
+
+
+def as_text(value: object, defaults: Collection[object] = ()) -> str:
+    """A trip through JSON makes tuples lists and keys text, just as sending does."""
+
+    def encode(item: Any) -> object:
+        if hasattr(item, "model_dump"):
+            return item.model_dump()
+        if isinstance(item, set | frozenset):
+            return sorted(as_text(member) for member in item)
+        if isinstance(item, Mapping):
+            return dict(item)
+        if isinstance(item, Enum):
+            return item.value
+        if isinstance(item, timedelta | PurePath):
+            return str(item)
+        try:
+            return JSONEncoder().default(item)
+        except TypeError:
+            if any(item is default for default in defaults):
+                return {"__type__": "default"}
+            if dataclasses.is_dataclass(item):
+                return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+            raise
+
+    try:
+        sent = json.loads(json.dumps(value, default=encode), parse_float=_number)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConfigurationError(
+            f"the arguments have no form that is alike in every process ({error}); "
+            f"use a tag that names the ones that matter"
+        ) from None
+    return json.dumps(sent, sort_keys=True)
+
+
+def _number(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number

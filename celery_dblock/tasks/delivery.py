@@ -1,0 +1,135 @@
+"""The message behind a run: putting it back on the broker, or ending it unrun."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime, timedelta, timezone
+from functools import cache
+from typing import Any, NoReturn
+
+from celery import states
+from celery.exceptions import Ignore
+from kombu.exceptions import OperationalError
+from kombu.utils.imports import symbol_by_name
+from tenacity import before_sleep_log, retry, retry_if_exception_type, wait_exponential
+
+from ..locks.errors import LockHeld
+
+logger = logging.getLogger("celery_dblock")
+
+_HEADER = "dblock_notes"
+
+
+class Skipped(Ignore):
+    """Ends a copy that lost. Celery leaves its state alone, and ``autoretry_for`` lets it pass."""
+
+
+@dataclass
+class Notes:
+    """What a requeued copy remembers. Numbers are whole, since AMQP headers have no long floats."""
+
+    delay_ms: int = 0
+    waited_ms: int = 0
+    setbacks: int = 0
+    redelivered: bool = False
+    is_twin: bool = False  # it met a running copy of itself
+    is_waiter: bool = False  # coalesced triggers rely on it
+    ticket: str = ""
+    due: str = ""
+    pace_ms: int = 0
+
+    @classmethod
+    def take_from(cls, request: Any) -> "Notes":
+        """Removes them, so that a retry or replacement starts afresh."""
+        given = (request.headers or {}).pop(_HEADER, None) or getattr(request, _HEADER, None)
+        notes = cls()
+        if isinstance(given, Mapping):
+            notes = cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
+        notes.redelivered |= bool((request.delivery_info or {}).get("redelivered"))
+        return notes
+
+
+def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
+    """Unlike a retry, this writes no state, which could overwrite a running twin's."""
+    notes.delay_ms = round(delay * 1000)
+    notes.waited_ms += notes.delay_ms
+    message = task.signature_from_request(request, countdown=delay)
+    message.options.pop("redelivered", None)
+    message.options["headers"] = {**(message.options.get("headers") or {}), _HEADER: asdict(notes)}
+    _publish(message)
+    raise Ignore("requeued to wait for its lock")
+
+
+# The original may be acknowledged already, so to give up would be to lose the task.
+@retry(
+    retry=retry_if_exception_type((OperationalError, OSError)),
+    wait=wait_exponential(0.1, max=5),
+    before_sleep=before_sleep_log(logger, logging.WARNING),
+)
+def _publish(message: Any) -> None:
+    message.apply_async(add_to_parent=False)
+
+
+def skip(task: Any, request: Any, reason: str) -> NoReturn:
+    error = LockHeld(reason)
+    backend = task.backend
+    if not request.is_eager or task.store_eager_result:
+        store = not ignores_result(task, request) or task.store_errors_even_if_ignored
+        backend.mark_as_failure(
+            request.id,
+            error,
+            request=request,
+            store_result=bool(store or request.chain),
+            call_errbacks=False,
+            state=states.REVOKED,
+        )
+        # Celery fails a chain's links but not the members of a group in it, and get() would hang.
+        for member in _group_members(request.chain or ()):
+            backend.store_result(member, error, states.REVOKED, request=_about(request, member))
+    raise Skipped(reason)
+
+
+def ignores_result(task: Any, request: Any) -> bool:
+    asked = vars(request).get("ignore_result")
+    return bool(task.ignore_result if asked is None else asked)
+
+
+def _about(request: Any, task_id: str) -> Any:
+    return type(request)(id=task_id, reply_to=request.reply_to)
+
+
+def _group_members(signatures: Any, nested: bool = False) -> Iterator[str]:
+    for signature in signatures:
+        if not signature.get("subtask_type"):
+            if nested and (task_id := signature.get("options", {}).get("task_id")):
+                yield task_id
+            continue
+        parts = signature.get("kwargs", {})
+        for inner in (parts.get("tasks"), parts.get("header"), parts.get("body")):
+            yield from _group_members([inner] if isinstance(inner, dict) else inner or (), True)
+
+
+@cache
+def request_class(base: Any) -> type:
+    """The worker's view of a locked task's message, on top of the task's own Request class."""
+    base = symbol_by_name(base)
+    if getattr(base, "_knows_locks", False):
+        return base  # type: ignore[no-any-return]
+
+    class LockedRequest(base):  # type: ignore[misc]
+        _knows_locks = True
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            notes = self.request_dict.get(_HEADER)
+            if self.eta and isinstance(notes, Mapping):
+                # The requeuing worker's clock may be ahead of this one's.
+                delay = timedelta(milliseconds=notes.get("delay_ms", 0))
+                self._eta = min(self.eta, datetime.now(timezone.utc) + delay)
+
+        def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+            if issubclass(exc_info.type, Skipped):
+                self.send_event("task-revoked", terminated=False, signum=None, expired=False)
+            return super().on_failure(exc_info, *args, **kwargs)
+
+    return LockedRequest

@@ -1,0 +1,91 @@
+"""The ``dblock_*`` settings of an app."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from celery.app import utils as app_utils
+
+from ..locks.errors import ConfigurationError
+from ..locks.values import DEFAULT_TABLE, DEFAULT_TTL, seconds
+
+# Where a worker leaves its keeper's address: the one place that spawned pool children inherit too.
+KEEPER_SETTING = "dblock_keeper_address"
+
+_DEFAULTS: dict[str, Any] = {
+    "dblock_url": None,
+    "dblock_ttl": DEFAULT_TTL,
+    "dblock_table": DEFAULT_TABLE,
+    "dblock_create_table": True,
+    "dblock_engine_options": None,
+    "dblock_purge_every": 300,
+    "dblock_unique_ttl": 600,
+}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+# "celery report" and "celery inspect conf" print every setting that this pattern misses.
+_hidden = app_utils.HIDDEN_SETTINGS  # type: ignore[attr-defined]
+app_utils.HIDDEN_SETTINGS = re.compile(  # type: ignore[attr-defined]
+    f"{_hidden.pattern}|DBLOCK_(URL|KEEPER)", _hidden.flags
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    url: Any
+    ttl: float
+    table: str
+    create_table: bool
+    engine_options: Mapping[str, Any]
+    purge_every: float | None
+    unique_ttl: float
+
+    @staticmethod
+    def names() -> list[str]:
+        return list(_DEFAULTS)
+
+    @classmethod
+    def read(cls, conf: Any) -> "Settings":
+        url, ttl, table, create_table, engine_options, purge_every, unique_ttl = (
+            conf.get(name, default) for name, default in _DEFAULTS.items()
+        )
+        if not url:
+            raise ConfigurationError(
+                "dblock_url is not set. Point it at a database that all workers share: "
+                "app.conf.dblock_url = 'mysql://user:password@host/database' "
+                "(CELERY_DBLOCK_URL in Django's settings)"
+            )
+        if not isinstance(engine_options, Mapping | None):
+            raise ConfigurationError("dblock_engine_options must be a dict")
+        purges = str(purge_every).strip().lower() not in ("none", "")
+        return cls(
+            url,
+            seconds("dblock_ttl", ttl),
+            table,
+            truth("dblock_create_table", create_table),
+            dict(engine_options or {}),
+            seconds("dblock_purge_every", purge_every) if purges else None,
+            seconds("dblock_unique_ttl", unique_ttl),
+        )
+
+
+def reject_misspelled(conf: Any) -> None:
+    for key in conf:
+        match = re.fullmatch(r"(?:celery_)?(dblock_\w+)", str(key).lower())
+        if match and match[1] not in (*_DEFAULTS, KEEPER_SETTING):
+            raise ConfigurationError(f"{key} is not a setting; {suggest(match[1], _DEFAULTS)}")
+
+
+def truth(name: str, value: object) -> bool:
+    try:
+        return _TRUTH[str(value).strip().lower()]
+    except KeyError:
+        raise ConfigurationError(f"{name} must be True or False; got {value!r}") from None
+
+
+def suggest(wrong: object, known: Any) -> str:
+    close = get_close_matches(str(wrong), known, n=1, cutoff=0.7)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(map(repr, known))}"
