@@ -156,14 +156,14 @@ class Locker:
         attempt = self._attempt(claim)
         if _should_retry(attempt, worth_waiting) and (left := give_up_at - monotonic()) > 0:
             with self._process.turn_to_poll(claim.key, left):
-                pause = _FIRST_POLL
+                pause, longest = _FIRST_POLL, min(max(wait / 15, _FIRST_POLL), _LONGEST_POLL)
                 while True:
                     sleep(max(0, min(pause, give_up_at - monotonic())))
                     # A new owner, since the release of a failed attempt may still be on its way.
                     attempt = self._attempt(claim._replace(owner=self._new_owner(claim.renew)))
                     if not _should_retry(attempt, worth_waiting) or monotonic() >= give_up_at:
                         break
-                    pause = min(2 * pause, _LONGEST_POLL) * random.uniform(0.8, 1.2)
+                    pause = min(2 * pause, longest) * random.uniform(0.8, 1.2)
         if isinstance(attempt, StoreUnavailable):
             raise attempt
         return attempt

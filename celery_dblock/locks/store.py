@@ -21,7 +21,7 @@ LONGEST_COUNTED_LINE = 5000
 class Line(NamedTuple):
     now: int
     ahead: int
-    ahead_and_due: int
+    at_front: int
 
 
 class Slots(NamedTuple):
@@ -41,10 +41,10 @@ class Store:
         found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
         return {row.key: row for row in found}
 
-    def holders(self, key: str) -> Holders:
-        """The taken rows of this key's tag and kind."""
-        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.free_at} > {self.sql.now}"
-        return self._select(taken, keys.span(keys.family(key)))
+    def holders(self, key: str, within: float = 0) -> Holders:
+        """The rows of this key's tag and kind that are taken, or were ``within`` seconds ago."""
+        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.free_at} > {self.sql.now} - %s"
+        return self._select(taken, (*keys.span(keys.family(key)), round(within * MICROSECONDS)))
 
     def slots(self, key: str, owner: str, cooled_task_id: str | None) -> Slots:
         """Sums up a tag's slots. The cooldown of ``cooled_task_id`` counts as the owner's."""
@@ -74,16 +74,16 @@ class Store:
         held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND expires_at > {self.sql.now}"
         return self._select(held, (prefix,), upkeep=True)
 
-    def line(self, key: str, due_within: float) -> Line:
-        """Counts the waiters before this one. A waiter's ``held_until`` is when it looks again."""
-        now = self.sql.now
-        ((clock, ahead, due),) = self._run(
-            f"SELECT {now}, COUNT(*), COUNT(CASE WHEN held_until < {now} + %s THEN 1 END) "
-            f"FROM (SELECT held_until FROM {self.sql.table} WHERE lock_key > %s AND lock_key < %s "
-            f"AND expires_at > {now} LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
-            (int(due_within * MICROSECONDS), keys.family(key), key),
+    def line(self, key: str) -> Line:
+        """Counts the waiters before this one. Those at the front have a ``held_until``."""
+        ((now, ahead, at_front),) = self._run(
+            f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN held_until > acquired_at THEN 1 END) "
+            f"FROM (SELECT held_until, acquired_at FROM {self.sql.table} "
+            f"WHERE lock_key > %s AND lock_key < %s AND expires_at > {self.sql.now} "
+            f"LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
+            (keys.family(key), key),
         ).rows
-        return Line(clock, ahead, due)
+        return Line(now, ahead, at_front)
 
     def renew(self, grants: Sequence[Grant], *, wait: bool = False) -> dict[str, int] | None:
         """None if all were renewed; else the microseconds left to each owner that is still held.

@@ -9,7 +9,6 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from celery import states
-from celery.exceptions import Ignore
 
 from .. import signals
 from ..locks import keys
@@ -170,7 +169,7 @@ class Admission:
     def _yield_to_finished_twin(self) -> None:
         if stored_state(self._task, self._request.id) in states.READY_STATES:
             logger.info("Task %s was delivered twice; its first copy has finished", self._name)
-            raise Ignore("its first copy has finished")
+            raise delivery.TurnedAway("its first copy has finished")
 
     def _stand_as_newest(self, displaces: str) -> None:
         """The newest trigger answers for all before it, so no later one relies on a lost copy."""

@@ -1,27 +1,29 @@
 """The message behind a run: putting it back on the broker, or ending it unrun."""
 
-import logging
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from datetime import datetime, timedelta, timezone
 from functools import cache
 from typing import Any, NoReturn
 
 from celery import states
 from celery.exceptions import Ignore
-from kombu.exceptions import OperationalError
 from kombu.utils.imports import symbol_by_name
-from tenacity import before_sleep_log, retry, retry_if_exception_type, wait_exponential
 
 from ..locks.errors import LockHeld
-
-logger = logging.getLogger("celery_dblock")
+from .postponing import postpone
 
 _HEADER = "dblock_notes"
+_DEAD_LETTER_HEADER = re.compile(r"x-(first-|last-)?death")
 
 
-class Skipped(Ignore):
-    """Ends a copy that lost. Celery leaves its state alone, and ``autoretry_for`` lets it pass."""
+class TurnedAway(Ignore):
+    """Ends a delivery unrun. Celery leaves its state alone, and ``autoretry_for`` lets it pass."""
+
+
+class Skipped(TurnedAway):
+    """No other delivery will follow."""
 
 
 @dataclass
@@ -36,14 +38,16 @@ class Notes:
     is_waiter: bool = False  # coalesced triggers rely on it
     ticket: str = ""
     due: str = ""
-    pace_ms: int = 0
 
     @classmethod
     def take_from(cls, request: Any) -> "Notes":
         """Removes them, so that a retry or replacement starts afresh."""
-        given = (request.headers or {}).pop(_HEADER, None) or getattr(request, _HEADER, None)
+        headers = request.headers or {}
+        given = headers.pop(_HEADER, None) or getattr(request, _HEADER, None)
         notes = cls()
         if isinstance(given, Mapping):
+            for name in [name for name in headers if _DEAD_LETTER_HEADER.match(name)]:
+                del headers[name]  # left by its wait in RabbitMQ, which may take them for a loop
             notes = cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
         notes.redelivered |= bool((request.delivery_info or {}).get("redelivered"))
         return notes
@@ -53,21 +57,10 @@ def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
     """Unlike a retry, this writes no state, which could overwrite a running twin's."""
     notes.delay_ms = round(delay * 1000)
     notes.waited_ms += notes.delay_ms
-    message = task.signature_from_request(request, countdown=delay)
-    message.options.pop("redelivered", None)
-    message.options["headers"] = {**(message.options.get("headers") or {}), _HEADER: asdict(notes)}
-    _publish(message)
-    raise Ignore("requeued to wait for its lock")
-
-
-# The original may be acknowledged already, so to give up would be to lose the task.
-@retry(
-    retry=retry_if_exception_type((OperationalError, OSError)),
-    wait=wait_exponential(0.1, max=5),
-    before_sleep=before_sleep_log(logger, logging.WARNING),
-)
-def _publish(message: Any) -> None:
-    message.apply_async(add_to_parent=False)
+    message = task.signature_from_request(request)
+    message.options["headers"] = {**(message.options.get("headers") or {}), _HEADER: vars(notes)}
+    postpone(message, request.delivery_info or {}, delay)
+    raise TurnedAway("requeued to wait for its lock")
 
 
 def skip(task: Any, request: Any, reason: str) -> NoReturn:

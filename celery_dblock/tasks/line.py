@@ -5,6 +5,9 @@ most of the time that those ahead of it should take, so it looks only about log(
 """
 
 import os
+from collections.abc import MutableMapping
+
+from kombu.utils.functional import LRUCache
 
 from ..locks import keys
 from ..locks.locker import Locker
@@ -12,12 +15,23 @@ from ..locks.records import MICROSECONDS, Claim, Holders
 from ..locks.store import Store
 from .delivery import Notes
 
-# Only a waiter that is due within this time is waited for, so one that oversleeps cannot idle
-# the lock. It keeps its ticket. The first in line never sleeps longer, so nobody passes it.
-_HORIZON = 1.0
+# Waiters go in order while they keep the lock busy. Once it has been idle this long, whoever
+# is there may take it, unless a waiter at the front has run out of patience: so none starves.
+_IDLE = 0.03
+_PATIENCE = 0.5
+_LONGEST_SLEEP_AT_FRONT = 1.0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 60.0
-_SHARE_SLEPT = 0.7
+_SHORTEST_PACE = 0.02  # about what a hand-over through the broker takes
+_SHARE_SLEPT = 0.8
 _LEAST_GRACE, _MOST_GRACE = 1.0, 30.0
+
+_run_times: MutableMapping[str, float] = LRUCache(limit=1000)
+
+
+def note_run_time(key: str, seconds: float) -> None:
+    """Falls at once but rises slowly: to oversleep costs more than to look again."""
+    key = keys.family(key)
+    _run_times[key] = min(seconds, 0.8 * _run_times.get(key, seconds) + 0.2 * seconds)
 
 
 class Place:
@@ -26,12 +40,14 @@ class Place:
         self._claim = claim
         self._notes = notes
         custody = locker._custody
-        self._line = custody.ask(Store.line, self._key(notes.ticket or "~"), _HORIZON)
-        self.holders: Holders = custody.ask(Store.holders, claim.key) if self._line.ahead else []
+        self._line = custody.ask(Store.line, self._key(notes.ticket or "~"))
+        self._lately_held = custody.ask(Store.holders, claim.key, _IDLE) if self._line.ahead else []
+        self.holders: Holders = [row for row in self._lately_held if row.taken]
 
     def is_next(self) -> bool:
-        ahead = self._line.ahead_and_due
-        return not ahead or ahead < self._claim.limit - len(self.holders)
+        line, limit = self._line, self._claim.limit
+        in_order = line.ahead < max(limit - len(self.holders), 1)
+        return in_order or line.at_front < limit - len(self._lately_held)
 
     def leave(self) -> None:
         if self._notes.ticket:
@@ -47,6 +63,7 @@ class Place:
         lateness = max(0, now - int(notes.due or now)) / MICROSECONDS
         grace = min(_LEAST_GRACE + 2 * lateness, _MOST_GRACE)
         notes.due = str(now + round(sleep * MICROSECONDS))
+        insists = self._line.ahead < self._claim.limit and notes.waited_ms > _PATIENCE * 1000
         self._locker._acquire(
             self._locker._claim(
                 self._key(notes.ticket),
@@ -55,22 +72,24 @@ class Place:
                 renew=False,
                 task_id=self._claim.task_id,
                 task_name=self._claim.task_name,
-                min_hold=sleep,
+                min_hold=sleep if insists else 0,  # this marks the front
                 displaces="anybody",
             )
         )
         return sleep
 
     def _sleep(self, holders: Holders) -> float:
-        # A holder's age is the least that a run takes, whatever the broker's backlog.
-        seen = max((row.age + row.cooldown_left for row in holders), default=0)
-        pace = max(seen, 0.9 * self._notes.pace_ms / 1000, _SHORTEST_SLEEP)
-        self._notes.pace_ms = round(pace * 1000)
         turns = self._line.ahead / self._claim.limit
         if turns < 1:
             soonest = min((row.cooldown_left or row.age / 4 for row in holders), default=0)
-            return min(max(soonest, _SHORTEST_SLEEP), 0.9 * _HORIZON)
-        return min(max(_SHARE_SLEPT * (turns - 0.5) * pace, _SHORTEST_SLEEP), _LONGEST_SLEEP)
+            return min(max(soonest, _SHORTEST_SLEEP), _LONGEST_SLEEP_AT_FRONT)
+        # From run times alone. The line's own speed would confirm any pace that it had slept by.
+        age = max((row.age for row in holders), default=0)
+        pace = _run_times.get(keys.family(self._claim.key)) or age
+        pace = max(pace, self._claim.min_hold, _SHORTEST_PACE)
+        expected = (turns - 0.3) * pace + max(0, age - pace) / 2
+        # Sleeps at most double, so that a wrong guess costs no more than the wait so far.
+        return min(_SHARE_SLEPT * expected, 2 + self._notes.waited_ms / 1000, _LONGEST_SLEEP)
 
     def _key(self, ticket: str) -> str:
         return keys.make(self._claim.tag, keys.LINE, ticket)

@@ -15,7 +15,7 @@ from .. import signals
 from ..locks.errors import DBLockError, LeaseLost
 from ..locks.lease import Lease
 from ..locks.store import Store
-from . import unique
+from . import line, unique
 from .admission import Admission
 from .spec import Spec, is_locked
 from .stopping import Stopper
@@ -62,6 +62,8 @@ class Run:
                 error.args = lease._error().args
             raise
         finally:
+            if self._acquired_at and spec.options.on_conflict == "queue":
+                line.note_run_time(lease._grant.key, monotonic() - self._acquired_at)
             if self._taken and self.request and not lease.lost:
                 self._announce_finish(spec)
         if stops and lease.lost:

@@ -14,7 +14,7 @@ from celery.result import EagerResult
 
 from ..locks.errors import ConfigurationError, LockHeld
 from . import unique
-from .delivery import Skipped, request_class
+from .delivery import Skipped, TurnedAway, request_class
 from .run import end_run, run_locked
 from .spec import DECLARATION, Spec, is_locked, naming, options_of
 from .succession import FORGOTTEN_HEADER, forgotten, remembering_forgets
@@ -80,8 +80,14 @@ class _LockedRun:
 
             @functools.wraps(body)
             def run(*args: Any, **kwargs: Any) -> Any:
-                return run_locked(task, spec_of(task), body, args, kwargs)
+                try:
+                    return run_locked(task, spec_of(task), body, args, kwargs)
+                except TurnedAway as ending:
+                    # Celery formats the traceback twice, which would be most of a skip's cost.
+                    ending.__traceback__ = ending.__context__ = None
+                    raise
 
+            run.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
             task._dblock_run = run
         return task._dblock_run
 
