@@ -90,14 +90,14 @@ def _locker(may_create: bool = False) -> Locker:
     ctx = click.get_current_context()
     given = ctx.parent.params if ctx.parent else {}
     app = getattr(ctx.find_root().obj, "app", None)
-    conf = {name: app.conf[name] for name in Settings.names() if app and name in app.conf}
-    conf["dblock_url"] = given["url"] or conf.get("dblock_url") or os.environ.get("DBLOCK_URL")
-    if not conf["dblock_url"] and not app:
+    conf = app.conf if app else {}
+    url = given["url"] or conf.get("dblock_url") or os.environ.get("DBLOCK_URL")
+    if not url and not app:
         raise ConfigurationError("give --url, set DBLOCK_URL, or run 'celery -A app dblock'")
-    settings = Settings.read(conf)
+    settings = Settings.read(conf, dblock_url=url, dblock_table=given["table"])
     return Locker(
         settings.url,
-        table=given["table"] or settings.table,
+        table=settings.table,
         create_table=may_create and settings.create_table,
         engine_options=settings.engine_options,
     )

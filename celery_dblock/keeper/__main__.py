@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import threading
-from logging.handlers import QueueHandler, QueueListener
+from contextlib import suppress
 from time import monotonic, sleep
 
 from ..locks.database import Database
@@ -22,9 +22,22 @@ from .supervisor import Orders
 _IDLE_TICK = 0.2
 
 
-class _Line(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return json.dumps([record.levelno, record.getMessage()])
+class _Outbox(logging.Handler):
+    """Writes to the worker from a thread, so that one which does not read holds up nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self.send = self._messages.put
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send([record.levelno, self.format(record)])
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while True:
+                print(json.dumps(self._messages.get()), flush=True)
 
 
 def main() -> None:
@@ -34,12 +47,13 @@ def main() -> None:
     threading.excepthook = _die
     orders: Orders = pickle.load(sys.stdin.buffer)
     database = Database(orders.url, orders.table, orders.create_table, orders.engine_options)
-    keeper = Keeper(database, orders.worker_pid, orders.address.owner_prefix)
-    _log_to_worker()
+    outbox = _Outbox()
+    logging.getLogger("celery_dblock").addHandler(outbox)
+    keeper = Keeper(database, orders.worker_pid, orders.address.owner_prefix, outbox.send)
     if orders.is_replacement:
         keeper.recover()
     server = Server(keeper, socket.socket(fileno=orders.listener_fd), orders.address.secret)
-    print(json.dumps([logging.DEBUG, f"Lock keeper {os.getpid()} is ready"]), flush=True)
+    outbox.send([logging.DEBUG, f"Lock keeper {os.getpid()} is ready"])
     _watch(keeper, server, orders.worker_pid)
     give_up_at = monotonic() + TIMEOUT
     while keeper.custody.releases and monotonic() < give_up_at:
@@ -61,16 +75,6 @@ def _watch(keeper: Keeper, server: Server, worker_pid: int) -> None:
         if gone or monotonic() - checked_at >= _IDLE_TICK / 2:
             checked_at = monotonic()
             keeper.release_dead(gone)
-
-
-def _log_to_worker() -> None:
-    """Through a queue, so that a worker which does not read cannot hold up a renewal."""
-    records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-    to_worker = logging.StreamHandler(sys.stdout)
-    to_worker.setFormatter(_Line())
-    logging.raiseExceptions = False
-    logging.getLogger("celery_dblock").addHandler(QueueHandler(records))
-    QueueListener(records, to_worker).start()
 
 
 def _die(failure: threading.ExceptHookArgs) -> None:

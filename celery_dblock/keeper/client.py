@@ -88,6 +88,10 @@ class KeeperClient:
     ) -> None:
         self._notify("ask", statement, args, kwargs)
 
+    def relay(self, message: int) -> None:
+        """Pass a number on to the worker's main process."""
+        self._notify("relay", message)
+
     def _forget(self, grant: Grant) -> None:
         with self._noticing:
             self._wanted.pop(grant.owner, None)

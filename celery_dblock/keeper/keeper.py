@@ -25,7 +25,10 @@ _CALLER_CONNECTIONS = 2  # with the two for upkeep, four for the whole worker
 
 
 class Keeper:
-    def __init__(self, database: Database, worker_pid: int, owner_prefix: str) -> None:
+    def __init__(
+        self, database: Database, worker_pid: int, owner_prefix: str, relay: Callable[[int], None]
+    ) -> None:
+        self.relay = relay
         self.custody = LocalCustody(Connections(database, _CALLER_CONNECTIONS), self._stop_holder)
         self.grants = self.custody.renewer.grants
         self._worker_pid = worker_pid

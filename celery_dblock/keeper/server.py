@@ -21,6 +21,7 @@ logger = logging.getLogger("celery_dblock")
 
 PATIENCE = 0.025
 _MOST_STRANGERS = 512
+_AT_ONCE = ("release_soon", "adopt", "relay")  # in order, and ahead of this round's takes
 
 _Request = tuple[Channel | None, str, tuple[Any, ...]]
 
@@ -73,7 +74,7 @@ class Server:
                 self._close(channel)
                 continue
             for name, args, wants_reply in messages:
-                if name in ("release_soon", "adopt"):  # in order, and ahead of this round's takes
+                if name in _AT_ONCE:
                     getattr(self._keeper, name)(*args)
                 else:
                     requests.append((channel if wants_reply else None, name, args))

@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from time import monotonic, sleep
 from typing import IO, Any, NamedTuple, cast
@@ -37,8 +37,14 @@ class Orders(NamedTuple):
 
 class Supervisor:
     def __init__(
-        self, url: Any, table: str, create_table: bool, engine_options: Mapping[str, Any]
+        self,
+        url: Any,
+        table: str,
+        create_table: bool,
+        engine_options: Mapping[str, Any],
+        on_relay: Callable[[int], None],
     ) -> None:
+        self._on_relay = on_relay
         try:
             pickle.dumps((url, engine_options))
         except Exception as error:
@@ -93,9 +99,7 @@ class Supervisor:
         while True:
             started_at = monotonic()
             for line in self._output:
-                with suppress(ValueError, TypeError):
-                    level, message = json.loads(line)
-                    logger.log(level, "%s", message)
+                self._hear(line)
             with suppress(OSError), self._process:
                 pass  # closes its pipes and collects it
             if self._stopping:
@@ -109,6 +113,16 @@ class Supervisor:
                 except OSError as error:
                     logger.error("Cannot start a lock keeper: %s", error)
                     sleep(1)
+
+    def _hear(self, line: bytes) -> None:
+        try:
+            message = json.loads(line)
+            if isinstance(message, int):
+                self._on_relay(message)
+            else:
+                logger.log(message[0], "%s", message[1])
+        except Exception:
+            logger.exception("Cannot handle the lock keeper's message %r", line)
 
     def _stop(self) -> None:
         """Wait for the last releases: in a container, the keeper dies with the worker."""

@@ -77,8 +77,8 @@ class Store:
     def line(self, key: str) -> Line:
         """Counts the waiters before this one. Those at the front have a ``held_until``."""
         ((now, ahead, at_front),) = self._run(
-            f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN held_until > acquired_at THEN 1 END) "
-            f"FROM (SELECT held_until, acquired_at FROM {self.sql.table} "
+            f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN marked > 0 THEN 1 END) "
+            f"FROM (SELECT held_until - acquired_at AS marked FROM {self.sql.table} "
             f"WHERE lock_key > %s AND lock_key < %s AND expires_at > {self.sql.now} "
             f"LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
             (keys.family(key), key),

@@ -76,11 +76,10 @@ def _parse(text: str) -> URL:
     url = _try_parse(text)
     if url and url.drivername.startswith("sqlite"):
         return url
-    if not url or not url.database or "@" in f"{url.host}{url.database}":
-        # A bare "@" in the password ended it early; the last "@" is the real end.
-        match = re.fullmatch(r"(.*?://[^:]*:)(.*)(@.*)", text)
-        if match:
-            url = _try_parse(match[1] + match[2].replace("@", "%40") + match[3])
+    # A bare "@" in the password ends it early. The last "@" is the real end, unless in a query.
+    match = re.fullmatch(r"(.*?://[^:]*:)(.*@.*)(@.*)", text)
+    if match and not (url and url.database and re.search(r"/.*\?\w+=", match[2])):
+        url = _try_parse(match[1] + match[2].replace("@", "%40") + match[3])
     if not url:
         raise ConfigurationError(f"the database URL cannot be read; write {_FORMS}")
     return url

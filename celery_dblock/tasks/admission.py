@@ -80,7 +80,7 @@ class Admission:
         if isinstance(outcome, Lease):
             if place:
                 place.leave()
-            if self._notes.is_twin:
+            if self._notes.was_unfinished:
                 self._yield_to_finished_twin()
             if policy == "coalesce" and not self._notes.is_waiter:
                 self._stand_as_newest("anybody")
@@ -91,7 +91,7 @@ class Admission:
         if place:
             self._report(outcome, "queued", logging.DEBUG)
             self._requeue(place.wait(outcome))
-        if self._notes.is_twin or self._notes.redelivered:
+        if self._notes.was_unfinished or self._notes.redelivered:
             self._yield_to_finished_twin()
         if policy == "coalesce" and not self._notes.is_waiter and not self._notes.is_twin:
             self._stand_as_newest("anybody")
@@ -165,6 +165,7 @@ class Admission:
             # A finished result may instead be that of an earlier send with the same id.
             succeeded = state == states.SUCCESS and self._notes.redelivered
             self._notes.is_twin = succeeded or state not in (*states.READY_STATES, None)
+            self._notes.was_unfinished |= self._notes.is_twin
 
     def _yield_to_finished_twin(self) -> None:
         if stored_state(self._task, self._request.id) in states.READY_STATES:
@@ -199,6 +200,10 @@ class Admission:
         delivery.skip(self._task, self._request, reason)
 
     def _requeue(self, delay: float) -> NoReturn:
+        # A kill between the publish and the acknowledgement leaves two copies of a waiter.
+        if not self._notes.waited_ms and not self._notes.was_unfinished:
+            state = stored_state(self._task, self._request.id)
+            self._notes.was_unfinished = state not in (*states.READY_STATES, None)
         self._notes.waited_ms = round(self.waited * 1000)
         delivery.requeue(self._task, self._request, self._notes, delay)
 

@@ -105,9 +105,11 @@ def _mark(function: Any, given: dict[str, Any], bare: bool = False) -> Any:
         require_plain_function(function)
         _check_early(Options.check(given), function)
 
+    given = dict(given)
+
     @functools.wraps(function)
     def marked(*args: Any, **kwargs: Any) -> Any:
-        if is_under_lock():
+        if is_under_lock(given):
             return function(*args, **kwargs)
         if bare and len(args) == 1 and (_is_task(args[0]) or inspect.isfunction(args[0])):
             return _mark(args[0], {"tag": function})  # it was @single_instance(a_callable)

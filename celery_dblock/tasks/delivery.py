@@ -3,18 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from datetime import datetime, timedelta, timezone
-from functools import cache
 from typing import Any, NoReturn
 
 from celery import states
 from celery.exceptions import Ignore
-from kombu.utils.imports import symbol_by_name
 
 from ..locks.errors import LockHeld
 from .postponing import postpone
 
-_HEADER = "dblock_notes"
+NOTES_HEADER = "dblock_notes"
+RECEIPT_HEADER = "dblock_receipt"
 _DEAD_LETTER_HEADER = re.compile(r"x-(first-|last-)?death")
 
 
@@ -35,6 +33,7 @@ class Notes:
     setbacks: int = 0
     redelivered: bool = False
     is_twin: bool = False  # it met a running copy of itself
+    was_unfinished: bool = False  # so a result under its id can only be another copy's
     is_waiter: bool = False  # coalesced triggers rely on it
     ticket: str = ""
     due: str = ""
@@ -43,7 +42,8 @@ class Notes:
     def take_from(cls, request: Any) -> "Notes":
         """Removes them, so that a retry or replacement starts afresh."""
         headers = request.headers or {}
-        given = headers.pop(_HEADER, None) or getattr(request, _HEADER, None)
+        headers.pop(RECEIPT_HEADER, None)
+        given = headers.pop(NOTES_HEADER, None) or getattr(request, NOTES_HEADER, None)
         notes = cls()
         if isinstance(given, Mapping):
             for name in [name for name in headers if _DEAD_LETTER_HEADER.match(name)]:
@@ -58,7 +58,10 @@ def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
     notes.delay_ms = round(delay * 1000)
     notes.waited_ms += notes.delay_ms
     message = task.signature_from_request(request)
-    message.options["headers"] = {**(message.options.get("headers") or {}), _HEADER: vars(notes)}
+    message.options["headers"] = {
+        **(message.options.get("headers") or {}),
+        NOTES_HEADER: vars(notes),
+    }
     postpone(message, request.delivery_info or {}, delay)
     raise TurnedAway("requeued to wait for its lock")
 
@@ -100,29 +103,3 @@ def _group_members(signatures: Any, nested: bool = False) -> Iterator[str]:
         parts = signature.get("kwargs", {})
         for inner in (parts.get("tasks"), parts.get("header"), parts.get("body")):
             yield from _group_members([inner] if isinstance(inner, dict) else inner or (), True)
-
-
-@cache
-def request_class(base: Any) -> type:
-    """The worker's view of a locked task's message, on top of the task's own Request class."""
-    base = symbol_by_name(base)
-    if getattr(base, "_knows_locks", False):
-        return base  # type: ignore[no-any-return]
-
-    class LockedRequest(base):  # type: ignore[misc]
-        _knows_locks = True
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            notes = self.request_dict.get(_HEADER)
-            if self.eta and isinstance(notes, Mapping):
-                # The requeuing worker's clock may be ahead of this one's.
-                delay = timedelta(milliseconds=notes.get("delay_ms", 0))
-                self._eta = min(self.eta, datetime.now(timezone.utc) + delay)
-
-        def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
-            if issubclass(exc_info.type, Skipped):
-                self.send_event("task-revoked", terminated=False, signum=None, expired=False)
-            return super().on_failure(exc_info, *args, **kwargs)
-
-    return LockedRequest

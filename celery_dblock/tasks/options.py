@@ -25,6 +25,10 @@ class Options:
     min_hold: float = 0
     unique: bool = False
 
+    @property
+    def may_wait(self) -> bool:
+        return bool(self.wait) or self.on_conflict in ("queue", "coalesce")
+
     @classmethod
     def check(cls, given: Mapping[str, Any], prefix: str = "") -> "Options":
         """``prefix`` is how the user spells the names."""

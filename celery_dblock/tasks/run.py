@@ -12,12 +12,15 @@ from celery import states
 from celery.signals import task_postrun, task_prerun
 
 from .. import signals
+from ..keeper.client import KeeperClient
 from ..locks.errors import DBLockError, LeaseLost
 from ..locks.lease import Lease
 from ..locks.store import Store
 from . import line, unique
 from .admission import Admission
-from .spec import Spec, is_locked
+from .delivery import RECEIPT_HEADER
+from .request import body_started
+from .spec import DECLARATION, Spec, is_locked
 from .stopping import Stopper
 from .succession import must_announce_finish
 
@@ -48,6 +51,10 @@ class Run:
         self.begun = True
         admission = Admission(self.task, self.request, spec, self._taken)
         self.lease = lease = admission.admit(args, kwargs)
+        if self.request and (receipt := self.request.get(RECEIPT_HEADER)):
+            custody = lease._custody
+            relay = custody.relay if isinstance(custody, KeeperClient) else body_started
+            relay(receipt)
         stops = spec.options.on_lost == "stop"
         call = partial(body, *args, **kwargs)
         try:
@@ -117,8 +124,11 @@ def end_run(task: Any) -> None:
         run.end()
 
 
-def is_under_lock() -> bool:
-    return any(run.lease for run in _runs.get())
+def is_under_lock(declaration: object) -> bool:
+    """Whether the running task is one that was made from this use of the decorator."""
+    runs = _runs.get()
+    classes = type(runs[-1].task).__mro__ if runs and runs[-1].lease else ()
+    return any(vars(cls).get(DECLARATION) is declaration for cls in classes)
 
 
 def _innermost(task: Any) -> Run | None:

@@ -43,14 +43,10 @@ class Settings:
     purge_every: float | None
     unique_ttl: float
 
-    @staticmethod
-    def names() -> list[str]:
-        return list(_DEFAULTS)
-
     @classmethod
-    def read(cls, conf: Any) -> "Settings":
+    def read(cls, conf: Any, **overrides: Any) -> "Settings":
         url, ttl, table, create_table, engine_options, purge_every, unique_ttl = (
-            conf.get(name, default) for name, default in _DEFAULTS.items()
+            overrides.get(name) or conf.get(name, default) for name, default in _DEFAULTS.items()
         )
         if not url:
             raise ConfigurationError(
@@ -87,5 +83,5 @@ def truth(name: str, value: object) -> bool:
 
 
 def suggest(wrong: object, known: Any) -> str:
-    close = get_close_matches(str(wrong), known, n=1, cutoff=0.7)
+    close = get_close_matches(str(wrong), known, n=1, cutoff=0.6)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(map(repr, known))}"

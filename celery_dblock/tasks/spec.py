@@ -29,6 +29,15 @@ def is_locked(task: object) -> bool:
     return getattr(task, DECLARATION, None) is not None
 
 
+def spec_of(task: Any) -> Spec:
+    """Made at first use, by when ``task_annotations`` have had their say."""
+    if "_dblock_spec" not in vars(task):
+        with naming(task.name):
+            task._dblock_spec = Spec(options_of(type(task), task), task._dblock_body)
+    spec: Spec = task._dblock_spec
+    return spec
+
+
 def options_of(cls: type, task: object = None) -> Options:
     """The decorator's options, over those that the class spells with the prefix."""
     source = cls if task is None else task

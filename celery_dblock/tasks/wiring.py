@@ -14,9 +14,10 @@ from celery.result import EagerResult
 
 from ..locks.errors import ConfigurationError, LockHeld
 from . import unique
-from .delivery import Skipped, TurnedAway, request_class
+from .delivery import Skipped, TurnedAway
+from .request import request_class
 from .run import end_run, run_locked
-from .spec import DECLARATION, Spec, is_locked, naming, options_of
+from .spec import DECLARATION, Spec, is_locked, naming, options_of, spec_of
 from .succession import FORGOTTEN_HEADER, forgotten, remembering_forgets
 
 
@@ -54,6 +55,7 @@ def _weave(cls: Any) -> None:
             raise ConfigurationError("lock options do nothing without base=SingleInstanceTask")
         return
     options = options_of(cls)
+    cls._dblock_body = body
     if body is not Task.run:
         require_plain_function(getattr(body, "__func__", body))
         Spec(options, body.__get__(cls, cls))  # only to fail now, not at the first call
@@ -90,15 +92,6 @@ class _LockedRun:
             run.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
             task._dblock_run = run
         return task._dblock_run
-
-
-def spec_of(task: Any) -> Spec:
-    """Made at first use, by when ``task_annotations`` have had their say."""
-    if "_dblock_spec" not in vars(task):
-        with naming(task.name):
-            task._dblock_spec = Spec(options_of(type(task), task), task.run)
-    spec: Spec = task._dblock_spec
-    return spec
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:

@@ -9,10 +9,10 @@ from celery.signals import task_revoked, worker_init, worker_process_init
 from ..locks.errors import ConfigurationError
 from . import unique
 from .apps import app_locker
+from .request import body_started
 from .settings import KEEPER_SETTING, reject_misspelled
-from .spec import is_locked
+from .spec import is_locked, spec_of
 from .stopping import install_signal_handler
-from .wiring import spec_of
 
 
 @worker_init.connect
@@ -46,6 +46,7 @@ def _prepare(worker: Any) -> None:
             settings.table,
             settings.create_table,
             settings.engine_options,
+            on_relay=body_started,
         ).address
         app.conf[KEEPER_SETTING] = address
         locker.use_keeper(address)
