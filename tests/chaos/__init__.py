@@ -1,0 +1,1 @@
+"""Workers update counters under locks while faults strike; a checker reads their history."""

@@ -1,0 +1,119 @@
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+from pytest_celery import (
+    CeleryBackendCluster,
+    CeleryBrokerCluster,
+    CeleryTestBackend,
+    CeleryTestBroker,
+    CeleryTestSetup,
+    CeleryTestWorker,
+    CeleryWorkerCluster,
+)
+
+from celery_dblock import Locker
+from celery_dblock.locks import custody
+from tests.support import servers
+from tests.support.deployment import Deployment
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _server_fixture(kind, name):
+    @pytest.fixture(name=name, scope="session")
+    def fixture():
+        with kind() as server:
+            yield server
+
+    return fixture
+
+
+_mysql = _server_fixture(servers.MySQL, "mysql")
+_mariadb = _server_fixture(servers.MariaDB, "mariadb")
+_postgresql = _server_fixture(servers.PostgreSQL, "postgresql")
+_sqlite = _server_fixture(servers.SQLite, "sqlite")
+_rabbitmq = _server_fixture(servers.RabbitMQ, "rabbitmq")
+_redis = _server_fixture(servers.Redis, "redis")
+
+
+@pytest.fixture(
+    params=["mysql", pytest.param("mariadb", marks=pytest.mark.debian), "postgresql", "sqlite"]
+)
+def database(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def url(database):
+    return database.new_database()
+
+
+@pytest.fixture
+def locker(url):
+    return Locker(url)
+
+
+@pytest.fixture(autouse=True)
+def _forget_leases():
+    """Leases that a test leaves held would be renewed, and keep connections, until exit."""
+    yield
+    for leftover in list(custody._custodies):
+        leftover.renewer.grants.clear()
+        leftover.releases._pending.clear()
+        leftover.store.connections.close()
+
+
+class LocalSetup(CeleryTestSetup):
+    """pytest-celery's setup over local processes, with the deployment's extras passed through."""
+
+    def __init__(self, deployment, broker, backend):
+        self.deployment = deployment
+        super().__init__(
+            CeleryWorkerCluster([CeleryTestWorker(w, deployment.app) for w in deployment.workers]),
+            CeleryBrokerCluster(CeleryTestBroker(broker)),
+            CeleryBackendCluster(CeleryTestBackend(backend)),
+            deployment.app,
+        )
+
+    def __getattr__(self, name):
+        return getattr(self.deployment, name)
+
+    @property
+    def job(self):
+        return self.app.tasks["job"]
+
+    def task(self, name):
+        return self.app.tasks[name]
+
+
+@pytest.fixture
+def deploy(request, tmp_path, redis):
+    """Starts workers for a task called "job", given its lock options, or for several ``tasks``."""
+    redis.flush()
+    deployments = []
+    with ExitStack() as stack:
+
+        def deploy(lock=None, *, task=None, tasks=None, url=None, broker="redis", **options):
+            server = request.getfixturevalue(broker) if isinstance(broker, str) else broker
+            deployment = Deployment(
+                tmp_path,
+                url or request.getfixturevalue("mysql").new_database(),
+                server.url,
+                options.pop("backend", redis.url),
+                tasks=tasks or {"job": {"lock": lock or {}, **(task or {})}},
+                conf=options.pop("conf", {}),
+            )
+            deployments.append(stack.enter_context(deployment))
+            deployment.app.set_current()
+            if workers := options.pop("workers", 1):
+                deployment.start(workers, **options)
+            setup = LocalSetup(deployment, server, redis)
+            assert setup.ready()
+            return setup
+
+        yield deploy
+        for deployment in deployments:
+            for worker in deployment.workers:
+                print(f"--- {worker.log}\n{worker.logs()[-6000:]}")  # shown if the test failed

@@ -1,0 +1,103 @@
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from click.testing import CliRunner
+from sqlalchemy import create_engine, inspect, make_url, text
+
+from celery_dblock import Locker, LockInfo
+from celery_dblock.cli import dblock
+from tests.support.processes import free_port
+from tests.support.rows import fill
+from tests.support.servers import PASSWORD
+
+
+def run(url, *arguments, typed=None):
+    return CliRunner().invoke(
+        dblock, ["--url", str(url), *arguments], typed, catch_exceptions=False
+    )
+
+
+def test_list_aligns_filters_and_escapes(url, locker):
+    for tag in ("order:1", "order:注文", "evil\x1b[2J\n\u202e"):
+        locker.try_acquire(tag, ttl=4000)
+    heading, evil, plain, wide = run(url, "list").output.splitlines()
+    assert re.split(" {2,}", heading) == ["TAG", "TASK", "HOLDER", "HELD FOR", "EXPIRES IN"]
+    assert evil.startswith(r"evil\x1b[2J\n\u202e  ")
+    assert heading.index("TASK") == plain.index(" - ") + 1 == wide.index(" - ") + 3
+    assert plain.endswith("1h06m")
+    for pattern in ("order:*", "rder"):
+        locks = json.loads(run(url, "list", pattern, "--json").output)
+        assert [lock["tag"] for lock in locks] == ["order:1", "order:注文"]
+    assert list(locks[0]) == [field.name for field in fields(LockInfo)]
+    assert run(url, "list", "absent").output == "Nothing is held.\n"
+
+
+def test_list_shows_every_page(mysql):
+    fill(url := mysql.new_database(), 30_000, live=True)
+    assert len(set(run(url, "list").output.splitlines())) == 30_001
+
+
+def test_release_shows_the_holder_and_asks(url, locker):
+    locker.try_acquire("a")
+    declined = run(url, "release", "a", typed="n\n")
+    assert (declined.exit_code, len(locker.locks())) == (1, 1)
+    assert f":{locker.locks()[0].pid}" in declined.output
+    assert run(url, "release", "a", typed="y\n").exit_code == 0
+    assert "is not held" in run(url, "release", "a", "--yes").output
+
+
+def test_schema_is_the_table_that_locks_need_and_looking_creates_none(url):
+    assert "table is missing" in run(url, "list").output
+    engine = create_engine(url)
+    assert inspect(engine).get_table_names() == []
+    with engine.begin() as connection:
+        connection.execute(text(run(url, "schema").output))
+    assert Locker(url, create_table=False).try_acquire("a")
+    fill(url, 3)
+    assert run(url, "purge").output == "Purged 3 row(s).\n"
+
+
+def test_check_passes_on_a_sound_server(url):
+    result = run(url, "check")
+    assert result.exit_code == 0
+    assert "round trip" in result.output
+    assert result.output.count("warning") == url.startswith("sqlite")
+
+
+def test_check_reports_weak_settings_and_missing_rights(mysql):
+    url = mysql.new_database("CREATE, SELECT, INSERT, UPDATE")
+    mysql.admin("SET GLOBAL innodb_flush_log_at_trx_commit = 2")
+    try:
+        weak = run(url, "check")
+        mysql.admin("SET GLOBAL read_only = ON")
+        read_only = run(url, "check")
+    finally:
+        mysql.admin("SET GLOBAL innodb_flush_log_at_trx_commit = 1, GLOBAL read_only = OFF")
+    assert weak.exit_code == read_only.exit_code == 1
+    assert "innodb_flush_log_at_trx_commit is 2" in weak.output
+    assert "DELETE command denied" in weak.output
+    assert "read_only is ON" in read_only.output
+
+
+@pytest.mark.parametrize("command", [["list"], ["release", "a"], ["purge"], ["check"]])
+def test_an_error_is_one_line_without_the_password(postgresql, command):
+    down = make_url(postgresql.new_database()).set(port=free_port()).render_as_string(False)
+    for url in (down, f"what://app:{PASSWORD}@db/x"):
+        result = run(url, *command)
+        assert result.exit_code == 1
+        assert len(result.output.splitlines()) == 1
+        assert PASSWORD not in result.output
+
+
+def test_celery_runs_the_commands_with_the_apps_settings(tmp_path):
+    url = f"sqlite:///{tmp_path}/locks.db"
+    (tmp_path / "proj.py").write_text(
+        f"import celery\napp = celery.Celery()\napp.conf.update(dblock_url={url!r}, dblock_table='t')"
+    )
+    Locker(url, table="t").try_acquire("the tag")
+    command = [sys.executable, "-m", "celery", "-A", "proj", "dblock", "list"]
+    assert "the tag" in subprocess.check_output(command, cwd=tmp_path, text=True)

@@ -1,0 +1,1 @@
+"""Real servers and workers on loopback, for the tests, the chaos run and the benchmarks."""
