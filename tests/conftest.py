@@ -62,7 +62,7 @@ def _forget_leases():
     for leftover in list(custody._custodies):
         leftover.renewer.grants.clear()
         leftover.releases._pending.clear()
-        leftover.store.connections.close()
+        leftover.store.connections.disconnect()
 
 
 class LocalSetup(CeleryTestSetup):

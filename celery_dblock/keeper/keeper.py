@@ -57,6 +57,7 @@ class Keeper:
         """Release what the process no longer wants; report, and name what it should introduce."""
         for grant in list(self.grants.values()):
             if grant.pid == pid and grant.known_since < as_of and grant.owner not in owners:
+                grant.release_alone = True
                 self.custody.release_soon(grant)
         report = self.report(owners)
         return report, (owners - report.keys()) | (owners & self._recovered)
@@ -83,6 +84,7 @@ class Keeper:
         dead = {pid for pid in {grant.pid for grant in grants} if pid in gone or _is_dead(pid)}
         for grant in grants:
             if grant.pid in dead:
+                grant.release_alone = True  # it may have died with a fence open
                 self.custody.release_soon(grant)
 
     def _recover(self) -> float:
@@ -97,7 +99,10 @@ class Keeper:
                 renewed_at = asked_at + (row.expires_at - row.now) / MICROSECONDS - ttl
                 self._recovered.add(row.owner)
                 self.custody.renewer.add(
-                    Grant(row.key, row.owner, row.token, ttl, row.pid, renewed_at)
+                    Grant(
+                        *(row.key, row.owner, row.token, ttl, row.pid, renewed_at),
+                        release_alone=True,
+                    )
                 )
         return inf
 

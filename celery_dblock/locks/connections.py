@@ -1,6 +1,7 @@
 """Runs single statements: pooled, bounded in time, and repeated once on a dead connection."""
 
 import os
+import queue
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,9 +9,7 @@ from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
-from sqlalchemy import QueuePool
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from .background import Background
 from .database import Database
@@ -19,6 +18,7 @@ from .errors import ConfigurationError, DBLockError, RowBlocked, StoreUnavailabl
 from .records import TIMEOUT
 
 _ATTEMPTS = 8
+_UPKEEP_CONNECTIONS = 2
 
 
 class Reply(NamedTuple):
@@ -29,91 +29,85 @@ class Reply(NamedTuple):
 
 
 class Connections:
-    """Renewals and queued releases have two connections that no caller can use up."""
+    """Renewals and queued releases have two connections that no caller can use up.
+
+    The pool is a list and two queues of permits: SQLAlchemy's adds a tenth to a lock's cost.
+    """
 
     def __init__(self, database: Database, size: int) -> None:
         self.database = database
         self._driver_errors = (database.engine.dialect.loaded_dbapi.Error, DBAPIError)
-        self._callers = self._pool(1 if database.in_memory else size)
-        self._upkeep = self._callers if database.in_memory else self._pool(2)
+        self._callers = _permits(1 if database.in_memory else size)
+        self._upkeep = self._callers if database.in_memory else _permits(_UPKEEP_CONNECTIONS)
+        self._idle: list[Any] = []
         self._greeted = False
-        self._generation = 0
         self._pid = os.getpid()
         self._deadlines: dict[Any, float] = {}
         self._watchdog = Background("watchdog", self._cut_overdue)
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), *, upkeep: bool = False) -> Reply:
         """Every statement must be safe to repeat: a lost reply says nothing of its effect."""
-        dialect = self.database.dialect
-        if dialect.placeholder != "%s":
-            sql = sql.replace("%s", dialect.placeholder)
-        pool = self._upkeep if upkeep else self._callers
-        repeated = create = False
-        for _ in range(_ATTEMPTS):
-            pooled = None
-            try:
-                pooled = self._check_out(pool)
-                if create:
-                    self._run(pooled, self.database.ddl(), ())
-                return Reply(*self._run(pooled, sql, parameters), repeated)
-            except PoolTimeout:
-                raise StoreUnavailable(f"{self.database.place}: every connection is busy") from None
-            except self._driver_errors as error:
-                cause: Exception = getattr(error, "orig", error)
-                fault = dialect.classify(cause)
-                create = fault is Fault.NO_TABLE and self.database.create_table
-                if fault is Fault.UNREACHABLE and pooled:
-                    pooled.invalidate()
-                    self.reconnect()
-                    if not repeated:
-                        repeated = True
-                        continue
-                if not create and fault is not Fault.DEADLOCK:
-                    break
-            except BaseException:
-                if pooled and not self.database.in_memory:
-                    pooled.invalidate()  # its reply may still be on the way
-                raise
-            finally:
-                if pooled and pooled.is_valid:
-                    pooled.close()
-        raise self._error(fault, cause)
+        permits = self._upkeep if upkeep else self._callers
+        try:
+            permits.get(timeout=TIMEOUT)
+        except queue.Empty:
+            raise StoreUnavailable(f"{self.database.place}: every connection is busy") from None
+        try:
+            return self._execute(sql, parameters)
+        finally:
+            permits.put(None)
 
     def greet(self) -> None:
         """Make sure that the dialect knows which server it speaks to."""
         if not self._greeted:
             self.execute("SELECT 1")
 
-    def reconnect(self) -> None:
-        """Distrust the open connections: after a failover they lead to the wrong server."""
-        if not self.database.in_memory:
-            self._generation += 1
+    def disconnect(self) -> None:
+        """Close the idle connections, and the busy ones as they finish."""
+        if os.getpid() == self._pid and not self.database.in_memory:
+            stale, self._idle = self._idle, []
+            with suppress(IndexError):
+                while True:
+                    self._close(stale.pop())
 
-    def close(self) -> None:
-        if os.getpid() == self._pid:
-            self._callers.dispose()
-            self._upkeep.dispose()
+    def _execute(self, sql: str, parameters: Sequence[Any]) -> Reply:
+        dialect = self.database.dialect
+        if dialect.placeholder != "%s":
+            sql = sql.replace("%s", dialect.placeholder)
+        repeated = create = False
+        for _ in range(_ATTEMPTS):
+            home, connection, sound = self._idle, None, self.database.in_memory
+            try:
+                try:
+                    connection = home.pop()
+                except IndexError:
+                    connection = self.database.connect()
+                    self._greeted = True
+                if create:
+                    self._run(connection, self.database.ddl(), ())
+                reply = Reply(*self._run(connection, sql, parameters), repeated)
+                sound = True
+                return reply
+            except self._driver_errors as error:
+                cause: Exception = getattr(error, "orig", error)
+                fault = dialect.classify(cause)
+                sound |= fault is not Fault.UNREACHABLE
+                create = fault is Fault.NO_TABLE and self.database.create_table
+                if fault is Fault.UNREACHABLE and connection and not repeated:
+                    self.disconnect()  # after a failover, they all lead to the wrong server
+                    repeated = True
+                elif not create and fault is not Fault.DEADLOCK:
+                    break
+            finally:
+                if connection and sound and home is self._idle:
+                    home.append(connection)
+                elif connection:
+                    self._close(connection)
+        raise self._error(fault, cause)
 
-    def _check_out(self, pool: QueuePool) -> Any:
-        while True:
-            pooled = pool.connect()
-            if pooled.info.setdefault("generation", self._generation) == self._generation:
-                self._greeted = True
-                return pooled
-            pooled.invalidate()
-
-    def _pool(self, size: int) -> QueuePool:
-        return QueuePool(
-            self.database.connect,
-            pool_size=size,
-            max_overflow=0,
-            timeout=TIMEOUT,
-            use_lifo=True,
-            reset_on_return=None,
-        )
-
-    def _run(self, pooled: Any, sql: str, parameters: Sequence[Any]) -> tuple[list[Any], int, int]:
-        connection = pooled.dbapi_connection
+    def _run(
+        self, connection: Any, sql: str, parameters: Sequence[Any]
+    ) -> tuple[list[Any], int, int]:
         if self.database.dialect.needs_watchdog:
             self._deadlines[connection] = deadline = monotonic() + TIMEOUT
             self._watchdog.run_by(deadline)
@@ -124,6 +118,10 @@ class Connections:
             return rows, cursor.rowcount, getattr(cursor, "lastrowid", 0)
         finally:
             self._deadlines.pop(connection, None)
+
+    def _close(self, connection: Any) -> None:
+        with suppress(OSError, *self._driver_errors):
+            connection.close()
 
     def _cut_overdue(self) -> float:
         for connection, deadline in list(self._deadlines.items()):
@@ -145,3 +143,10 @@ class Connections:
         if fault is Fault.BLOCKED:
             return RowBlocked(explain("an open transaction has locked the row", cause))
         return StoreUnavailable(explain("unavailable", cause))
+
+
+def _permits(count: int) -> "queue.SimpleQueue[None]":
+    permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+    for _ in range(count):
+        permits.put(None)
+    return permits

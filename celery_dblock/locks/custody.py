@@ -70,7 +70,7 @@ class LocalCustody:
         self.store = Store(connections)
         self.renewer = Renewer(self.store, alarm)
         self.releases = ReleaseQueue(self.store)
-        self._taker = Taker(self.store, self.releases.add)
+        self._taker = Taker(self.store, self.releases)
         self._sweeper = Background("sweep", self._sweep)
         self._takes_until_sweep = _dice.randrange(PURGE_BATCH // 2)
         self._swept_to: str | None = f"{_dice.getrandbits(32):08x}"
@@ -85,12 +85,11 @@ class LocalCustody:
         return outcome
 
     def take_all(self, claims: Sequence[Claim]) -> list[Outcome]:
-        if self.releases:
-            try:
-                self.releases.clear_way_for(claims)
-            except DBLockError as error:
-                return [error] * len(claims)
-        outcomes = self._taker.take(claims)
+        try:
+            riders = self.releases.board(claims) if self.releases else []
+        except DBLockError as error:
+            return [error] * len(claims)
+        outcomes = self._taker.take(claims, riders)
         for outcome in outcomes:
             if isinstance(outcome, Grant):
                 if outcome.renew:

@@ -62,6 +62,7 @@ class Lease:
         the commit: until then, the lease cannot be renewed.
         """
         grant = self._grant
+        grant.release_alone = True
         held = not self._released and not self.lost
         overdue = monotonic() > grant.renewed_at + 2 * grant.ttl * RENEW_AFTER
         if held and overdue and grant.renew and grant.pid == os.getpid():

@@ -121,7 +121,7 @@ class Locker:
         from .connections import Connections
 
         connections = Connections(self._database, _CONNECTIONS)
-        finalize(self, connections.close).atexit = False  # leases are still released at exit
+        finalize(self, connections.disconnect).atexit = False  # leases are still released at exit
         return LocalCustody(connections)
 
     def _current_task(self) -> tuple[str, str]:

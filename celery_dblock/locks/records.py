@@ -53,6 +53,7 @@ class Grant:
     renew: bool = True
     stops_holder: bool = False
     lost: bool = False
+    release_alone: bool = False  # it has a cooldown to keep, or a fence that may block
     # These mean something in one process only.
     known_since: float = field(default_factory=monotonic)
     on_lost: Callable[[], None] | None = None
@@ -65,7 +66,7 @@ class Grant:
     def __reduce__(self) -> tuple[object, ...]:
         return Grant, (
             *(self.key, self.owner, self.token, self.ttl, self.pid),
-            *(self.renewed_at, self.renew, self.stops_holder, self.lost),
+            *(self.renewed_at, self.renew, self.stops_holder, self.lost, self.release_alone),
         )
 
 

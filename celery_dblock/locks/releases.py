@@ -14,9 +14,10 @@ from .store import Store, batches
 
 logger = logging.getLogger("celery_dblock")
 
-# A lone release goes at once. Under load, those that follow within this time share a commit.
-_SPACING = 0.005
+# While takes come this close together, a release waits to share the next one's commit.
+_SPACING = 0.008
 _LONGEST_PAUSE = 0.25
+_MOST_RIDERS = 32
 
 
 class ReleaseQueue:
@@ -31,18 +32,28 @@ class ReleaseQueue:
         return bool(self._pending)
 
     def add(self, grant: Grant) -> None:
-        lapses_at = monotonic() + grant.ttl + 2 * TIMEOUT  # a last renewal may be under way
-        self._pending[grant.owner] = grant, lapses_at
+        self._pending[grant.owner] = grant, monotonic()
         self._writer.run_by(self._not_before)
 
-    def clear_way_for(self, claims: Sequence[Claim]) -> None:
-        """Write now the releases that these claims would otherwise lose to."""
+    def expect_takes(self) -> None:
+        self._not_before = monotonic() + _SPACING
+
+    def board(self, claims: Sequence[Claim]) -> list[Grant]:
+        """The releases that can ride with these claims. Those in their way are written now."""
         wanted = {keys.family(claim.key) for claim in claims}
+        riders = []
         for grant, _ in list(self._pending.values()):
             if keys.family(grant.key) in wanted:
                 with suppress(RowBlocked):
                     self._store.release(grant)
-                    self._pending.pop(grant.owner, None)
+                    self.landed(grant)
+            elif not grant.release_alone:
+                riders.append(grant)
+        return riders[:_MOST_RIDERS]
+
+    def landed(self, *grants: Grant) -> None:
+        for grant in grants:
+            self._pending.pop(grant.owner, None)
 
     def write(self) -> bool:
         """Returns whether all that was pending has landed."""
@@ -52,12 +63,16 @@ class ReleaseQueue:
             landed &= not blocked
             for grant in batch:
                 if grant.owner not in blocked:
-                    self._pending.pop(grant.owner, None)
+                    self.landed(grant)
         return landed
 
     def _write_due(self) -> float:
-        if monotonic() < self._not_before:
-            return self._not_before
+        oldest = min((added_at for _, added_at in list(self._pending.values())), default=inf)
+        due = min(self._not_before, oldest + _SPACING)
+        if monotonic() < due:
+            return due  # even with nothing pending, which spares the next release a wake-up
+        if not self._pending:
+            return inf
         self._not_before = monotonic() + _SPACING
         try:
             landed = self.write()
@@ -69,8 +84,9 @@ class ReleaseQueue:
             self._pause = _SPACING
             return self._not_before if self._pending else inf
         now = monotonic()
-        for owner, (_, lapses_at) in list(self._pending.items()):
-            if now > lapses_at:
-                self._pending.pop(owner, None)
+        for grant, added_at in list(self._pending.values()):
+            # By now it has lapsed, even if a last renewal was under way.
+            if now > added_at + grant.ttl + 2 * TIMEOUT:
+                self.landed(grant)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return now + self._pause

@@ -160,7 +160,7 @@ class Store:
         ).rows
         if lines and not lines[0][0].startswith(("0", "OFF")):
             # A demoted primary still answers, with rows that have since changed elsewhere.
-            self.connections.reconnect()
+            self.connections.disconnect()
             raise StoreUnavailable(f"{self.connections.database.place}: the server is read-only")
         return [_parse(line) for (line,) in lines]
 

@@ -2,14 +2,17 @@
 
 import random
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from time import monotonic
+from typing import Any
 
 from . import keys
 from .errors import DBLockError, RowBlocked, StoreUnavailable
 from .records import MICROSECONDS, TIMEOUT, Claim, Displaces, Grant, Holders, Row, escape
+from .releases import ReleaseQueue
 from .store import Store
 
 Outcome = Grant | Holders | DBLockError
@@ -31,20 +34,21 @@ class _Bid:
         claim = self.claim
         return Grant(
             *(self.key, claim.owner, token, claim.ttl, claim.pid),
-            *(self.sent_at or 0, claim.renew, claim.stops_holder),
+            *(self.sent_at or 0, claim.renew, claim.stops_holder, False, claim.min_hold > 0),
         )
 
 
 class Taker:
-    def __init__(self, store: Store, abandon: Callable[[Grant], None]) -> None:
+    def __init__(self, store: Store, releases: ReleaseQueue) -> None:
         self._store = store
-        self._abandon = abandon
+        self._releases = releases
         self._host = escape(socket.gethostname())
         self._statement = lru_cache(maxsize=256)(self._compose)
         # Keys that were refused last time are read first: a read is cheap and waits for no fence.
         self._contended: set[str] = set()
 
-    def take(self, claims: Sequence[Claim]) -> list[Outcome]:
+    def take(self, claims: Sequence[Claim], riders: list[Grant]) -> list[Outcome]:
+        """``riders`` are releases, which share the first commit if there is one."""
         undecided = bids = [_Bid(claim, claim.key) for claim in claims]
         give_up_at = monotonic() + 3 * TIMEOUT
         try:
@@ -52,12 +56,13 @@ class Taker:
                 if monotonic() > give_up_at:
                     raise StoreUnavailable("the database is too slow to settle a lock")
                 self._look(undecided)
-                self._write([bid for bid in undecided if bid.outcome is None])
+                self._write([bid for bid in undecided if bid.outcome is None], riders)
+                riders = []
                 undecided = [bid for bid in undecided if bid.outcome is None]
         except BaseException as error:
             for bid in bids:
                 if bid.sent_at and (bid.outcome is None or not isinstance(error, DBLockError)):
-                    self._abandon(bid.grant(0))  # the write may have landed
+                    self._releases.add(bid.grant(0))  # the write may have landed
             if not isinstance(error, DBLockError):
                 raise
             return [error if bid.outcome is None else bid.outcome for bid in bids]
@@ -110,34 +115,46 @@ class Taker:
         # Above every earlier token of the tag, and unequal to any other slot's.
         bid.token = (slots.highest_token // claim.limit + 1) * claim.limit + usable[bid.key]
 
-    def _write(self, bids: list[_Bid]) -> None:
-        """One statement. It takes a key once, and keys in order, so that takers cannot deadlock."""
+    def _write(self, bids: list[_Bid], riders: list[Grant]) -> None:
+        """One statement. It names a key once, and keys in order, so takers cannot deadlock."""
         if not bids:
             return
         first = bids[0]
+        displaces = first.claim.displaces
         if len(bids) > 1:
-            alike = [b for b in bids if b.claim.displaces == first.claim.displaces and not b.alone]
+            alike = [b for b in bids if b.claim.displaces == displaces and not b.alone]
             by_key = {bid.key: bid for bid in reversed(alike[:_MOST_PER_STATEMENT])}
-            bids = [first] if first.alone else [by_key[key] for key in sorted(by_key)]
-        statement = self._statement(len(bids), first.claim.displaces)
-        parameters: list[object] = []
+            bids = [first] if first.alone else list(by_key.values())
+        # A release is its owner taking the row again, for no time at all.
+        aboard = {grant.key: grant for grant in riders if displaces == "nobody"}
+        rows: list[tuple[Any, ...]] = [
+            (key, grant.owner, "", self._host, grant.pid, "", "", 0, 0, 0, None)
+            for key, grant in aboard.items()
+        ]
+        statement = self._statement(len(rows) + len(bids), displaces)
         now = monotonic()
         for bid in bids:
             claim, bid.sent_at = bid.claim, bid.sent_at or now
             ttl = round(claim.ttl * MICROSECONDS)
-            parameters += (
-                *(bid.key, claim.owner, escape(claim.tag), self._host, claim.pid),
-                *(escape(claim.task_id), escape(claim.task_name), ttl, ttl),
-                *(round(claim.min_hold * MICROSECONDS), bid.token),
+            rows.append(
+                (
+                    *(bid.key, claim.owner, escape(claim.tag), self._host, claim.pid),
+                    *(escape(claim.task_id), escape(claim.task_name), ttl, ttl),
+                    *(round(claim.min_hold * MICROSECONDS), bid.token),
+                )
             )
+        rows.sort()
         try:
-            reply = self._store.connections.execute(statement, parameters)
+            reply = self._store.connections.execute(statement, [*chain.from_iterable(rows)])
         except RowBlocked as error:
             if first.alone:  # it was seen to be free, yet an open transaction has it
                 first.outcome = StoreUnavailable(str(error))
             for bid in bids:
                 bid.alone = True
             return
+        self._releases.landed(*aboard.values())
+        if first.claim.renew:  # a lock, not a waiter's note, which wants releases at once
+            self._releases.expect_takes()
         offered = {bid.claim.owner: bid.token for bid in bids}
         tokens = self._store.sql.winners(reply.rows, reply.insert_id, offered)
         for bid in bids:

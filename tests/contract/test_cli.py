@@ -96,7 +96,8 @@ def test_an_error_is_one_line_without_the_password(postgresql, command):
 def test_celery_runs_the_commands_with_the_apps_settings(tmp_path):
     url = f"sqlite:///{tmp_path}/locks.db"
     (tmp_path / "proj.py").write_text(
-        f"import celery\napp = celery.Celery()\napp.conf.update(dblock_url={url!r}, dblock_table='t')"
+        f"import celery\napp = celery.Celery()\n"
+        f"app.conf.update(dblock_url={url!r}, dblock_table='t')"
     )
     Locker(url, table="t").try_acquire("the tag")
     command = [sys.executable, "-m", "celery", "-A", "proj", "dblock", "list"]

@@ -57,9 +57,9 @@ def test_nobody_takes_over_between_the_fence_and_the_commit(locker, engine):
 
 def test_a_fence_outside_a_transaction_is_an_error(locker, engine):
     lease = locker.try_acquire("a")
-    with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
-        with pytest.raises(ConfigurationError, match="autocommits"):
-            lease.fence(connection)
+    connection = engine.execution_options(isolation_level="AUTOCOMMIT").connect()
+    with connection, pytest.raises(ConfigurationError, match="autocommits"):
+        lease.fence(connection)
     with pytest.raises(ConfigurationError, match="Connection or Session"):
         lease.fence(engine)
 

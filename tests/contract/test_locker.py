@@ -196,3 +196,16 @@ def test_limit_admits_exactly_so_many_with_distinct_rising_tokens(locker, limit)
 def test_lockers_that_disagree_on_the_limit_stay_within_the_larger(locker):
     leases = [locker.try_acquire("a", limit=limit) for limit in (1, 2, 3, 1, 2, 3, 3)]
     assert [bool(lease) for lease in leases] == [True] * 3 + [False] * 4
+
+
+def test_a_handed_over_release_rides_with_the_next_take_and_frees_only_its_own(locker, monkeypatch):
+    monkeypatch.setattr(locker._custody.releases._writer, "run_by", lambda _due: None)
+    mine, passed_on = locker.try_acquire("mine"), locker.try_acquire("passed on")
+    locker.force_release("passed on")
+    successor = locker.try_acquire("passed on")
+    for lease in (mine, passed_on):
+        lease._end(wait=False)
+    assert len(locker.locks()) == 2
+    taken = locker.try_acquire("next")
+    locker._custody.renew_now(mine._grant)  # as a renewal that was already under way would
+    assert [lock.token for lock in locker.locks()] == [taken.token, successor.token]

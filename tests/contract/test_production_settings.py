@@ -65,7 +65,7 @@ def test_tls_is_used_and_verified(deploy, tmp_path):
         conf = {"dblock_engine_options": {"connect_args": {"ssl": {"ca": str(ca)}}}}
         assert deploy(url=url, conf=conf).job.delay().get(20) == "k"
         context = ssl.create_default_context(cafile=other_ca)
-        with pytest.raises(ConfigurationError, match="(?i)certificate verify failed"):
+        with pytest.raises(ConfigurationError, match=r"(?i)certificate verify failed"):
             Locker(url, engine_options={"connect_args": {"ssl": context}}).locks()
 
 

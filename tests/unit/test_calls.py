@@ -1,6 +1,7 @@
 """Direct calls, apply() and eager mode."""
 
 import threading
+from contextlib import suppress
 
 import pytest
 from celery import chain
@@ -69,10 +70,8 @@ def test_no_eager_ending_leaks(make, locker, error):
 
     job = make(body)
     for call in (job, lambda: job.apply(throw=True)):
-        try:
+        with suppress(error):
             assert call().state == "IGNORED"
-        except error:
-            pass
         assert locker.locks() == []
 
 

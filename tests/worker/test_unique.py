@@ -61,7 +61,8 @@ def test_the_reservation_ends_with_every_ending(deploy):
     def ends(what):
         wait_until(lambda: not reservations(setup), 15, f"the reservation to end after {what}")
 
-    for then, runs in dict(fail=1, ignore=1, reject=1, exit=1, retry=2, replace=2, send=2).items():
+    for then in ("fail", "ignore", "reject", "exit", "retry", "replace", "send"):
+        runs = 2 if then in ("retry", "replace", "send") else 1
         setup.job.delay(key=then, then=then)
         setup.journal.wait("end", runs, key=then)
         ends(then)
