@@ -40,5 +40,6 @@ def hand_over(*command):
 def run_tests(python, arguments):
     """Most tests wait on other processes, so three run at a time; those that cannot come last."""
     chosen = "not alone" if "--all" in arguments else "not alone and not debian"
-    run(python, "-m", "pytest", "-q", "-n", "3", "--dist", "worksteal", "-m", chosen)
-    run(python, "-m", "pytest", "-q", "-m", chosen.removeprefix("not "))
+    pytest = (python, "-m", "pytest", "-q", "--tb=short", "--durations=5")
+    run(*pytest, "-n", "3", "--dist", "worksteal", "-m", chosen)
+    run(*pytest, "-m", chosen.removeprefix("not "))
