@@ -104,6 +104,7 @@ def deploy(request, tmp_path, redis):
                 options.pop("backend", redis.url),
                 tasks=tasks or {"job": {"lock": lock or {}, **(task or {})}},
                 conf=options.pop("conf", {}),
+                builder=options.pop("builder", "tests.support.jobs:build"),
             )
             deployments.append(stack.enter_context(deployment))
             deployment.app.set_current()

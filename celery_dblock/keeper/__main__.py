@@ -17,7 +17,7 @@ from ..locks.database import Database
 from ..locks.records import TIMEOUT
 from .keeper import Keeper
 from .server import PATIENCE, Server
-from .supervisor import Orders
+from .supervisor import RETIRE, Orders
 
 _IDLE_TICK = 0.2
 
@@ -64,13 +64,14 @@ def main() -> None:
 def _watch(keeper: Keeper, server: Server, worker_pid: int) -> None:
     """Returns once the worker has ended and none of its processes holds a lock."""
     gone: tuple[int, ...] = ()
-    checked_at = 0.0
-    while not gone or keeper.grants:
+    ending, checked_at = False, 0.0
+    while not ending or keeper.grants:
         tick = PATIENCE if gone or monotonic() - server.last_stirred < 1 else _IDLE_TICK
         # The worker writes to stdin as it exits, and closes it when it restarts itself.
-        dismissed, _, _ = select.select([] if gone else [sys.stdin], [], [], tick)
-        if dismissed or os.getppid() != worker_pid:
+        told, _, _ = select.select([] if gone else [sys.stdin], [], [], tick)
+        if (told and os.read(0, 1) != RETIRE) or os.getppid() != worker_pid:
             gone = (worker_pid,)
+        ending = ending or bool(told or gone)
         server.relieve_if_held_up()
         if gone or monotonic() - checked_at >= _IDLE_TICK / 2:
             checked_at = monotonic()

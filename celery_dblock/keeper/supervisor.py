@@ -21,6 +21,12 @@ from .wire import HOST, Address
 
 logger = logging.getLogger("celery_dblock")
 
+RETIRE = b"."
+_LAUNCHER = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import runpy; runpy.run_module(sys.argv[1], run_name='__main__')"
+)
+
 
 class Orders(NamedTuple):
     """Sent through a pipe, since anybody can read a command line."""
@@ -76,14 +82,21 @@ class Supervisor:
         atexit.register(self._stop)
         threading.Thread(target=self._supervise, name="dblock-supervisor", daemon=True).start()
 
+    def retire(self) -> None:
+        """The keeper ends once it has no lease left to keep."""
+        self._stopping = True
+        self._send(RETIRE)
+        self._listener.close()
+
     def _spawn(self) -> None:
+        # The project's folder goes last, where a file such as email.py shadows nothing.
+        path = sorted(map(str, sys.path), key=lambda entry: os.path.abspath(entry) == os.getcwd())
         with self._spawning:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "celery_dblock.keeper"],
+                [sys.executable, "-c", _LAUNCHER, "celery_dblock.keeper", *path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[self._listener.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 start_new_session=True,  # it must outlive a kill of the worker's process group
             )
             self._output = cast(IO[bytes], self._process.stdout)

@@ -83,7 +83,8 @@ class Locker:
         limit: int = 1,
     ) -> Lease | None:
         """A lease, or None if the tag is held, even by the caller."""
-        claim = self._lock_claim(tag, ttl, limit, renew=renew)
+        # It may outlive a task that takes it, so it must not pass for that task's own lock.
+        claim = self._lock_claim(tag, ttl, limit, renew=renew)._replace(task_id="")
         outcome = self._acquire(claim, seconds("wait", wait, allow_zero=True))
         return outcome if isinstance(outcome, Lease) else None
 
@@ -159,6 +160,8 @@ class Locker:
                 pause, longest = _FIRST_POLL, min(max(wait / 15, _FIRST_POLL), _LONGEST_POLL)
                 while True:
                     sleep(max(0, min(pause, give_up_at - monotonic())))
+                    if isinstance(attempt, StoreUnavailable) and claim.min_hold and claim.task_id:
+                        claim = claim._replace(displaces="own_cooldown")  # it may have begun one
                     # A new owner, since the release of a failed attempt may still be on its way.
                     attempt = self._attempt(claim._replace(owner=self._new_owner(claim.renew)))
                     if not _should_retry(attempt, worth_waiting) or monotonic() >= give_up_at:

@@ -5,10 +5,8 @@ import os
 import random
 from collections.abc import Callable
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, NoReturn
-
-from celery import states
 
 from .. import signals
 from ..locks import keys
@@ -18,13 +16,15 @@ from ..locks.records import Claim, Holders, Row, describe_refusal
 from . import delivery, unique
 from .apps import app_locker
 from .line import Place
+from .postponing import is_broadcast
 from .spec import Spec
-from .succession import is_predecessor, stored_state
+from .succession import is_predecessor
+from .twins import Twins
 
 logger = logging.getLogger("celery_dblock")
 
 _HANDOVER = 0.1  # how long a worker slot is spent on a lock that is about to come free
-_LONGEST_LOOK_AWAY = 1.0
+_LOOK_AWAY = 1.0
 _LONGEST_BACKOFF = 15.0
 _NEWEST_TTL = 300.0
 
@@ -39,6 +39,7 @@ class Admission:
         self._taken = taken
         self._in_worker = request is not None and not request.is_eager
         self._notes = delivery.Notes.take_from(request) if request else delivery.Notes()
+        self._twins = Twins(task, request, self._notes)
         self._locker = app_locker(task.app)
         self._arrived_at = monotonic()
         self._verdicts: dict[tuple[str, int], bool] = {}
@@ -53,36 +54,48 @@ class Admission:
             if self._options.on_lost == "stop":
                 held.check()
             return held
-        try:
-            lease = self._contend() if self._in_worker else self._contend_here()
-        except StoreUnavailable as error:
-            if not self._in_worker:
-                raise
-            self._notes.setbacks += 1
-            delay = min(2.0 ** min(self._notes.setbacks - 2, 8), _LONGEST_BACKOFF)
-            logger.warning("Task %s waits for the lock database: %s", self._name, error)
-            self._requeue(delay * random.uniform(0.7, 1))
+        lease = self._contend_in_worker() if self._in_worker else self._contend_here()
         self._locker._enter(lease)
         return lease
 
-    def _contend(self) -> Lease:
-        policy = self._options.on_conflict
-        if self._notes.is_twin:
-            self._yield_to_finished_twin()
-        if self._notes.is_waiter:
+    def _contend_in_worker(self) -> Lease:
+        while True:
+            try:
+                outcome = self._contend()
+            except StoreUnavailable as error:
+                logger.warning("Task %s waits for the lock database: %s", self._name, error)
+                while self._taken:
+                    self._taken[-1]._end(wait=False)
+                    self._taken.pop()
+                self._notes.setbacks += 1
+                backoff = min(2.0 ** min(self._notes.setbacks - 2, 8), _LONGEST_BACKOFF)
+                outcome = backoff * random.uniform(0.7, 1)
+            if isinstance(outcome, Lease):
+                return outcome
+            if not is_broadcast(self._task.app, self._request.delivery_info or {}):
+                self._twins.note_requeue()
+                self._notes.waited_ms = round(self.waited * 1000)
+                delivery.requeue(self._task, self._request, self._notes, outcome)
+            sleep(outcome)
+
+    def _contend(self) -> Lease | float:
+        """The lease, or how long to stay away. Raises if this copy is not to run at all."""
+        policy, notes = self._options.on_conflict, self._notes
+        if notes.is_twin:
+            self._twins.yield_if_done()
+        if notes.is_waiter:
             self._stand_as_newest("own_task")
-        place = Place(self._locker, self._claim(), self._notes) if policy == "queue" else None
+        place = Place(self._locker, self._claim(), notes) if policy == "queue" else None
         if place and not place.is_next():
             outcome: Lease | Holders = place.holders
-            self._notice_twin(place.holders)
+            self._twins.notice(place.holders)
         else:
             outcome = self._take(self._options.wait, self._is_about_to_end)
         if isinstance(outcome, Lease):
             if place:
                 place.leave()
-            if self._notes.was_unfinished:
-                self._yield_to_finished_twin()
-            if policy == "coalesce" and not self._notes.is_waiter:
+            self._twins.yield_if_done()
+            if policy == "coalesce" and not notes.is_waiter:
                 self._stand_as_newest("anybody")
             if self._options.unique:
                 self._taken += unique.hold_while_running(self._locker, self._claim(), self._request)
@@ -90,16 +103,19 @@ class Admission:
 
         if place:
             self._report(outcome, "queued", logging.DEBUG)
-            self._requeue(place.wait(outcome))
-        if self._notes.was_unfinished or self._notes.redelivered:
-            self._yield_to_finished_twin()
-        if policy == "coalesce" and not self._notes.is_waiter and not self._notes.is_twin:
-            self._stand_as_newest("anybody")
-            self._notes.is_waiter = True
-        if policy == "coalesce" or self._includes_predecessor(outcome):
-            self._report(outcome, "queued", logging.DEBUG)
-            self._requeue(min(max(min(row.age for row in outcome) / 4, 0.05), _LONGEST_LOOK_AWAY))
-        self._refuse(outcome)
+            return place.wait(outcome)
+        self._twins.yield_if_done(or_redelivered=True)  # before a refusal overwrites its result
+        if policy == "coalesce":
+            if not notes.is_waiter and not notes.is_twin:
+                self._stand_as_newest("anybody")
+                notes.is_waiter = True
+            longest = _LOOK_AWAY
+        elif self._includes_predecessor(outcome):
+            longest = min(max(self.waited / 10, _LOOK_AWAY), _LONGEST_BACKOFF)
+        else:
+            self._refuse(outcome)
+        self._report(outcome, "queued", logging.DEBUG)
+        return min(max(min(row.age for row in outcome) / 4, 0.05), longest)
 
     def _contend_here(self) -> Lease:
         """A direct or eager call has no broker to wait in, so it waits where it is."""
@@ -117,7 +133,7 @@ class Admission:
 
     def _take(self, wait: float, is_brief: Callable[[Holders], bool]) -> Lease | Holders:
         def worth_waiting(holders: Holders) -> bool:
-            self._notice_twin(holders)
+            self._twins.notice(holders)
             return bool(wait) or is_brief(holders)
 
         outcome = self._locker._acquire(self._claim(), max(wait, _HANDOVER), worth_waiting)
@@ -127,7 +143,8 @@ class Admission:
 
     def _claim(self) -> Claim:
         request, options = self._request, self._options
-        resumes = options.min_hold and request and (request.retries or self._notes.redelivered)
+        notes = self._notes
+        resumes = request and (request.retries or notes.redelivered or notes.setbacks)
         return self._locker._claim(
             keys.make(self._tag, keys.LOCK, 0),
             self._tag,
@@ -136,7 +153,7 @@ class Admission:
             task_name=self._task.name,
             limit=options.limit,
             min_hold=options.min_hold,
-            displaces="own_cooldown" if resumes else "nobody",
+            displaces="own_cooldown" if resumes and options.min_hold else "nobody",
             stops_holder=options.on_lost == "stop",
         )
 
@@ -155,22 +172,6 @@ class Admission:
         if known not in self._verdicts:
             self._verdicts[known] = is_predecessor(row, self._task, self._request, ask)
         return row.running and self._verdicts[known]
-
-    def _notice_twin(self, holders: Holders) -> None:
-        """A redelivery waits, in case the original dies, but must not repeat or undo its work."""
-        if not self._in_worker or self._notes.is_twin:
-            return
-        if any(row.running and row.task_id == self._request.id for row in holders):
-            state = stored_state(self._task, self._request.id)
-            # A finished result may instead be that of an earlier send with the same id.
-            succeeded = state == states.SUCCESS and self._notes.redelivered
-            self._notes.is_twin = succeeded or state not in (*states.READY_STATES, None)
-            self._notes.was_unfinished |= self._notes.is_twin
-
-    def _yield_to_finished_twin(self) -> None:
-        if stored_state(self._task, self._request.id) in states.READY_STATES:
-            logger.info("Task %s was delivered twice; its first copy has finished", self._name)
-            raise delivery.TurnedAway("its first copy has finished")
 
     def _stand_as_newest(self, displaces: str) -> None:
         """The newest trigger answers for all before it, so no later one relies on a lost copy."""
@@ -198,14 +199,6 @@ class Admission:
             raise LockHeld(reason)
         self._report(holders, "skipped", logging.INFO, reason)
         delivery.skip(self._task, self._request, reason)
-
-    def _requeue(self, delay: float) -> NoReturn:
-        # A kill between the publish and the acknowledgement leaves two copies of a waiter.
-        if not self._notes.waited_ms and not self._notes.was_unfinished:
-            state = stored_state(self._task, self._request.id)
-            self._notes.was_unfinished = state not in (*states.READY_STATES, None)
-        self._notes.waited_ms = round(self.waited * 1000)
-        delivery.requeue(self._task, self._request, self._notes, delay)
 
     def _report(self, holders: Holders, outcome: str, level: int, reason: str = "") -> None:
         if logger.isEnabledFor(level):

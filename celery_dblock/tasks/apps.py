@@ -26,7 +26,7 @@ class AppLocker(Locker):
         self.settings = settings
         self.keeper: Address | None = None
 
-    def use_keeper(self, address: Address) -> None:
+    def use_keeper(self, address: Address | None) -> None:
         self.keeper = address
         self._earlier_processes, self._processes = self._processes, {}
 

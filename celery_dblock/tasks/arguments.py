@@ -23,7 +23,8 @@ def as_text(value: object, defaults: Collection[object] = ()) -> str:
 
     def encode(item: Any) -> object:
         if hasattr(item, "model_dump"):
-            return item.model_dump()
+            # Defaults are left out: a factory's would differ from call to call.
+            return item.model_dump(mode="json", exclude_unset=True, exclude_defaults=True)
         if isinstance(item, set | frozenset):
             return sorted(as_text(member) for member in item)
         if isinstance(item, Mapping):

@@ -12,7 +12,9 @@ from ..locks.errors import LockHeld
 from .postponing import postpone
 
 NOTES_HEADER = "dblock_notes"
+# These two pass from the worker's main process to the run, and never over the broker.
 RECEIPT_HEADER = "dblock_receipt"
+SERIALIZER_HEADER = "dblock_serializer"
 _DEAD_LETTER_HEADER = re.compile(r"x-(first-|last-)?death")
 
 
@@ -43,6 +45,7 @@ class Notes:
         """Removes them, so that a retry or replacement starts afresh."""
         headers = request.headers or {}
         headers.pop(RECEIPT_HEADER, None)
+        headers.pop(SERIALIZER_HEADER, None)
         given = headers.pop(NOTES_HEADER, None) or getattr(request, NOTES_HEADER, None)
         notes = cls()
         if isinstance(given, Mapping):
@@ -58,10 +61,13 @@ def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
     notes.delay_ms = round(delay * 1000)
     notes.waited_ms += notes.delay_ms
     message = task.signature_from_request(request)
-    message.options["headers"] = {
-        **(message.options.get("headers") or {}),
-        NOTES_HEADER: vars(notes),
-    }
+    headers = message.options.get("headers") or {}
+    message.options["headers"] = {**headers, NOTES_HEADER: vars(notes)}
+    # A retry would drop these. Senders use the first two to hide secrets.
+    kept = {"argsrepr": "argsrepr", "kwargsrepr": "kwargsrepr", "serializer": SERIALIZER_HEADER}
+    for option, source in kept.items():
+        if value := request.get(source):
+            message.options[option] = value
     postpone(message, request.delivery_info or {}, delay)
     raise TurnedAway("requeued to wait for its lock")
 

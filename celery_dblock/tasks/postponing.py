@@ -23,11 +23,15 @@ _UNUSED_QUEUE_LIFE_MS = 600_000
 )
 def postpone(message: Any, route: Mapping[str, Any], delay: float) -> None:
     """``route`` is the delivery info of the message that this one stands in for."""
+    app = message.type.app
+    exchange, routing_key = route.get("exchange") or "", route.get("routing_key") or ""
     message.options.pop("redelivered", None)
     message.options["add_to_parent"] = False
-    with message.type.app.producer_or_acquire() as producer:
+    with app.producer_or_acquire() as producer:
         if producer.connection.transport.driver_type == "amqp":
-            room = _waiting_room(route.get("exchange") or "", route.get("routing_key") or "", delay)
+            if len(queues := _consumed_from(app, exchange)) == 1:
+                exchange, routing_key = "", queues[0].name  # the exchange may feed others too
+            room = _waiting_room(exchange, routing_key, delay)
             try:
                 message.apply_async(
                     producer=producer, queue=room, exchange="", routing_key=room.name
@@ -36,6 +40,17 @@ def postpone(message: Any, route: Mapping[str, Any], delay: float) -> None:
             except ChannelError as error:
                 logger.warning("Waiting in the worker, since the broker refuses a queue: %s", error)
         message.apply_async(producer=producer, countdown=delay)
+
+
+def is_broadcast(app: Any, route: Mapping[str, Any]) -> bool:
+    """Such a message cannot be postponed: every worker would get it again, and again."""
+    queues = _consumed_from(app, route.get("exchange"))
+    return any(queue.exchange.type == "fanout" for queue in queues)
+
+
+def _consumed_from(app: Any, exchange: str | None) -> list[Any]:
+    queues = app.amqp.queues.consume_from.values() if exchange else ()
+    return [queue for queue in queues if queue.exchange and queue.exchange.name == exchange]
 
 
 def _waiting_room(exchange: str, routing_key: str, delay: float) -> Queue:

@@ -1,6 +1,7 @@
 """One execution of a locked task, from its arrival to the release of all that it took."""
 
 import logging
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from ..locks.lease import Lease
 from ..locks.store import Store
 from . import line, unique
 from .admission import Admission
-from .delivery import RECEIPT_HEADER
+from .delivery import RECEIPT_HEADER, ignores_result
 from .request import body_started
 from .spec import DECLARATION, Spec, is_locked
 from .stopping import Stopper
@@ -26,7 +27,15 @@ from .succession import must_announce_finish
 
 logger = logging.getLogger("celery_dblock")
 
+_TRACKS_START = "_dblock_tracks_start"
+
 _runs: ContextVar[tuple["Run", ...]] = ContextVar("runs", default=())
+
+
+def track_start_after_lock(task: Any) -> None:
+    """Celery would write STARTED at each look at the lock, even over a twin's result."""
+    if task.track_started:
+        vars(task).update({"track_started": False, _TRACKS_START: True})
 
 
 def current_lease() -> Lease:
@@ -55,6 +64,8 @@ class Run:
             custody = lease._custody
             relay = custody.relay if isinstance(custody, KeeperClient) else body_started
             relay(receipt)
+        if self.request and vars(self.task).get(_TRACKS_START):
+            self._store_started()
         stops = spec.options.on_lost == "stop"
         call = partial(body, *args, **kwargs)
         try:
@@ -87,6 +98,12 @@ class Run:
             if self.lease.lost:
                 logger.warning("Task %s lost its lock on %r", self.task.name, self.lease.tag)
             self._signal(signals.lock_lost if self.lease.lost else signals.lock_released, held=held)
+
+    def _store_started(self) -> None:
+        request = self.request
+        if not request.is_eager and not ignores_result(self.task, request):
+            where = {"pid": os.getpid(), "hostname": request.hostname}
+            self.task.backend.store_result(request.id, where, states.STARTED, request=request)
 
     def _announce_finish(self, spec: Spec) -> None:
         options = spec.options

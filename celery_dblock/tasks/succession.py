@@ -12,7 +12,7 @@ from typing import Any
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import SoftTimeLimitExceeded
+from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
 from ..locks.errors import LeaseLost
 from ..locks.records import Row
@@ -54,16 +54,29 @@ def must_announce_finish(task: Any, request: Any) -> bool:
 
 
 def stored_state(task: Any, task_id: str) -> str | None:
+    """None if the result backend cannot say."""
+    state: str | None = _stored(task, task_id).get("status")
+    return state
+
+
+def ran_to_its_end(task: Any, task_id: str) -> bool:
+    """Celery records a killed run as failed even when it has the message delivered again."""
+    stored = _stored(task, task_id)
+    was_killed = isinstance(stored.get("result"), TimeLimitExceeded | WorkerLostError)
+    return stored.get("status") in states.READY_STATES and not was_killed
+
+
+def _stored(task: Any, task_id: str) -> Any:
     backend = task.backend
     if isinstance(backend, DisabledBackend | RPCBackend):
-        return None
+        return {}
     try:
-        return str(backend.get_task_meta(task_id, cache=False)["status"])
+        return backend.get_task_meta(task_id, cache=False)
     except (SoftTimeLimitExceeded, LeaseLost):
         raise
     except Exception as error:  # each backend has errors of its own
         logger.warning("Cannot ask the result backend about %s: %s", task_id, type(error).__name__)
-        return None
+        return {}
 
 
 @cache

@@ -45,8 +45,7 @@ def require_plain_function(body: Callable[..., Any]) -> None:
 
 
 def _weave(cls: Any) -> None:
-    body = inspect.getattr_static(cls, "run")
-    body = body.original if isinstance(body, _LockedRun) else body
+    body = _as_written(cls, "run")
     function = inspect.unwrap(getattr(body, "__func__", body), stop=is_locked)
     if is_locked(function):
         setattr(cls, DECLARATION, getattr(function, DECLARATION))
@@ -55,37 +54,52 @@ def _weave(cls: Any) -> None:
             raise ConfigurationError("lock options do nothing without base=SingleInstanceTask")
         return
     options = options_of(cls)
+    if body is Task.run:
+        return  # a base class: its tasks are woven as they come
+    require_plain_function(getattr(body, "__func__", body))
+    Spec(options, body.__get__(cls, cls))  # only to fail now, not at the first call
     cls._dblock_body = body
-    if body is not Task.run:
-        require_plain_function(getattr(body, "__func__", body))
-        Spec(options, body.__get__(cls, cls))  # only to fail now, not at the first call
-        cls.run = _LockedRun(cls, body)
-    cls.Request = request_class(cls.Request)
+    cls._dblock_replaced = {name: vars(cls).get(name) for name in ("run", "Request", *_AROUND)}
+    cls.run = _LockedRun(cls)
+    cls.Request = request_class(_as_written(cls, "Request"))
     for name, around in _AROUND.items():
-        _wrap(cls, name, around)
+        setattr(cls, name, _wrapper(cls, name, around))
+
+
+def _as_written(cls: type, name: str) -> Any:
+    """The attribute that the class would have if no class had been woven."""
+    found = (vars(base).get("_dblock_replaced", vars(base)).get(name) for base in cls.__mro__)
+    return next(attribute for attribute in found if attribute is not None)
+
+
+def _next_in_line(cls: Any, task: Any, name: str) -> Any:
+    """Looked up at each call, so that later bases, and patches of them, take effect."""
+    own = cls._dblock_replaced[name]
+    if own is None:
+        return getattr(super(cls, task), name)
+    return own.__get__(task, type(task)) if hasattr(own, "__get__") else own
 
 
 class _LockedRun:
     """Stands in for ``run``, and keeps its signature whether or not the task is bound."""
 
-    def __init__(self, cls: object, original: Any) -> None:
-        self.original = original
+    def __init__(self, cls: object) -> None:
         self._cls = cls
 
     def __get__(self, task: Any, cls: type | None = None) -> Any:
         if task is None:
             return lambda task, *args, **kwargs: self.__get__(task)(*args, **kwargs)
-        body = self.original.__get__(task, type(task))
         if task.__class__ is not self._cls:
-            return body  # reached through super(), under the subclass's lock
+            return _next_in_line(self._cls, task, "run")  # through super(), already locked
         if "_dblock_run" not in vars(task):
+            body = task._dblock_body
 
             @functools.wraps(body)
             def run(*args: Any, **kwargs: Any) -> Any:
                 try:
                     return run_locked(task, spec_of(task), body, args, kwargs)
                 except TurnedAway as ending:
-                    # Celery formats the traceback twice, which would be most of a skip's cost.
+                    # Celery copies and formats the traceback twice, at a cost for each frame.
                     ending.__traceback__ = ending.__context__ = None
                     raise
 
@@ -94,20 +108,17 @@ class _LockedRun:
         return task._dblock_run
 
 
-def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
+def _wrapper(cls: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
     """Only the wrapper of the task's own class acts, so it is outside every override."""
-    inner = inspect.getattr_static(cls, name)
-    inner = getattr(inner, "_dblock_inner", inner)
 
-    @functools.wraps(inner, updated=())
     def method(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        original = inner.__get__(task, type(task)) if hasattr(inner, "__get__") else inner
+        original = _next_in_line(cls, task, name)
         if type(task) is cls:
             return around(task, original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    method._dblock_inner = inner  # type: ignore[attr-defined]
-    setattr(cls, name, method)
+    method.__name__ = name
+    return method
 
 
 def _after_return(task: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,15 +1,18 @@
 """A worker's start: check the set-up, and start the keeper."""
 
 import os
+import threading
 from typing import Any
 
+from celery import current_app
 from celery.concurrency import get_implementation, prefork
 from celery.signals import task_revoked, worker_init, worker_process_init
 
 from ..locks.errors import ConfigurationError
 from . import unique
-from .apps import app_locker
+from .apps import AppLocker, app_locker
 from .request import body_started
+from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spec import is_locked, spec_of
 from .stopping import install_signal_handler
@@ -24,15 +27,11 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
 
 
 def _prepare(worker: Any) -> None:
-    from ..keeper.supervisor import Supervisor
-
     app = worker.app
     reject_misspelled(app.conf)
-    specs = [spec_of(task) for task in app.tasks.values() if is_locked(task)]
-    if not specs and not app.conf.get("dblock_url"):
+    if not _prepare_tasks(app) and not app.conf.get("dblock_url"):
         return
     locker = app_locker(app)
-    install_signal_handler()
     if locker._database.in_memory:
         if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool):
             raise ConfigurationError(
@@ -40,21 +39,50 @@ def _prepare(worker: Any) -> None:
                 "nothing would be locked; point dblock_url at a file or a server"
             )
     elif os.name == "posix" and not locker.keeper:
-        settings = locker.settings
-        address = Supervisor(
-            locker._database.engine.url,
-            settings.table,
-            settings.create_table,
-            settings.engine_options,
-            on_relay=body_started,
-        ).address
-        app.conf[KEEPER_SETTING] = address
-        locker.use_keeper(address)
+        _start_keeper(worker, locker)
+
+
+def _prepare_tasks(app: Any) -> bool:
+    locked = [task for task in app.tasks.values() if is_locked(task)]
+    for task in locked:
+        spec_of(task)
+        track_start_after_lock(task)
+    if locked:
+        install_signal_handler()
+    return bool(locked)
+
+
+def _start_keeper(worker: Any, locker: AppLocker) -> None:
+    from ..keeper.supervisor import Supervisor
+
+    settings = locker.settings
+    supervisor = Supervisor(
+        locker._database.engine.url,
+        settings.table,
+        settings.create_table,
+        settings.engine_options,
+        on_relay=body_started,
+    )
+    worker.app.conf[KEEPER_SETTING] = supervisor.address
+    locker.use_keeper(supervisor.address)
+    start = worker.start
+
+    def start_then_retire() -> None:
+        try:
+            start()
+        finally:
+            # A worker on a thread, as in tests, ends long before its process.
+            if threading.current_thread() is not threading.main_thread():
+                worker.app.conf[KEEPER_SETTING] = None
+                locker.use_keeper(None)
+                supervisor.retire()
+
+    worker.start = start_then_retire
 
 
 @worker_process_init.connect
 def _on_process_init(**_: Any) -> None:
-    install_signal_handler()  # a spawned child inherits none
+    _prepare_tasks(current_app)  # a spawned child inherits nothing
 
 
 @task_revoked.connect

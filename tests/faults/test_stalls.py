@@ -69,7 +69,7 @@ def test_a_broker_outage_keeps_the_lock(deploy, request, broker):
 
 @pytest.mark.parametrize("on_conflict", ["skip", "raise", "queue", "coalesce"])
 def test_a_redelivery_of_a_running_message_leaves_its_result_standing(deploy, on_conflict):
-    setup = deploy({"on_conflict": on_conflict}, task={"acks_late": True})
+    setup = deploy({"on_conflict": on_conflict}, task={"acks_late": True, "track_started": True})
     result = setup.job.delay(gate="gate", then="fail")
     setup.journal.wait("start")
     with setup.app.connection() as connection:
@@ -77,7 +77,7 @@ def test_a_redelivery_of_a_running_message_leaves_its_result_standing(deploy, on
         (unacknowledged,) = channel.client.hkeys("unacked")
         channel.qos.restore_by_tag(unacknowledged)  # as its visibility timeout would
     setup.worker.assert_log_exists(f"job[{result.id}] ignored")
-    assert result.state == "PENDING"
+    assert result.state == "STARTED"
     setup.journal.open_gate()
     setup.worker.assert_log_exists("was delivered twice")
     assert isinstance(result.get(20, propagate=False), KeyError)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
+from celery.result import AsyncResult
 from kombu.utils.imports import symbol_by_name
 
 from celery_dblock import Locker
@@ -13,6 +14,9 @@ from celery_dblock import Locker
 from .journal import Journal
 from .processes import ROOT, Process
 from .waiting import wait_until
+
+# It talks to Redis from inside the garbage collector, which can deadlock this process.
+del AsyncResult.__del__
 
 
 class Worker(Process):

@@ -21,8 +21,8 @@ def build(plan):
         about = {"id": self.request.id, "task": self.name, "key": key}
         lease = current_lease()
         priority = (self.request.delivery_info or {}).get("priority")
-        retries = self.request.retries
-        journal.write("start", token=lease.token, retries=retries, priority=priority, **about)
+        seen = {"retries": self.request.retries, "argsrepr": self.request.get("argsrepr")}
+        journal.write("start", token=lease.token, priority=priority, **seen, **about)
         journal.write("clock", wall_clock=time.time())
         try:
             if then == "send":
@@ -61,6 +61,10 @@ def build(plan):
     @app.task(name="note", shared=False)
     def note(*_):
         journal.write("note")
+
+    @app.task(name="pauses", shared=False)
+    def pauses(tag):
+        get_locker(app).try_acquire(tag, ttl=600, renew=False)
 
     @app.task(name="holds", shared=False)
     def holds(tag, gate):
@@ -141,6 +145,7 @@ ENDINGS = {
     "reject": _raiser(lambda: Reject(requeue=False)),
     "exit": _raiser(SystemExit),
     "retry": lambda task, key: task.retry(countdown=0),
+    "retry and return": lambda task, key: task.retry(countdown=0, throw=False) and key,
     "replace": lambda task, key: task.replace(task.si(key=key)),
     "unserializable": lambda task, key: object(),
     "call": lambda task, key: task(key=key),

@@ -1,9 +1,11 @@
 import functools
 import inspect
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from celery import Celery, Task, _state, shared_task
+from celery.worker.request import Request
 
 from celery_dblock import (
     ConfigurationError,
@@ -178,3 +180,23 @@ def test_a_shared_task_uses_the_settings_of_each_of_two_apps(tmp_path, monkeypat
     states = [app.tasks["shared settle"].apply([1]).state for app in apps]
     assert states == ["REVOKED", "SUCCESS"]
     assert all("celery_dblock.purge" in app.tasks for app in apps)
+
+
+def test_a_base_class_after_ours_keeps_its_overrides(task):
+    calls = []
+
+    class Theirs(Task):
+        class Request(Request): ...
+
+        def after_return(self, *_):
+            calls.append("after_return")
+
+    class Both(SingleInstanceTask, Theirs): ...
+
+    locked = task(settle, base=Both)
+    locked.apply([1]).get()
+    assert calls == ["after_return"]
+    assert issubclass(locked.Request, Theirs.Request)
+    with mock.patch.object(Task, "apply_async") as patched_later:
+        locked.delay(1)
+    patched_later.assert_called_once()

@@ -2,7 +2,7 @@ import dataclasses
 import enum
 from datetime import datetime
 from decimal import Decimal
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import pydantic
 import pytest
@@ -124,3 +124,12 @@ def test_pydantic_arguments_are_models_in_both_spellings(task, source):
     orders = ({"id": "7"}, {"id": 7, "note": ""}, Order(id=7))
     (only,) = {locked.apply([order]).get() for locked in (decorated, based) for order in orders}
     assert only.startswith("order:7:")
+
+
+def test_a_models_default_factories_and_rich_types_do_not_upset_the_digest():
+    class Page(pydantic.BaseModel):
+        url: pydantic.HttpUrl
+        seen: UUID = pydantic.Field(default_factory=uuid4)
+
+    assert digest(Page(url="https://example.com")) == digest(Page(url="https://example.com"))
+    assert digest(Page(url="https://example.com")) != digest(Page(url="https://example.org"))
