@@ -63,10 +63,18 @@ class Server:
 
     def _read(self) -> list[_Request]:
         requests: list[_Request] = []
-        for ready, _ in self._selector.select():
+        # A new connection may hold a release that was sent before one of the takes just read.
+        timeout = None
+        while self._read_into(requests, timeout):
+            timeout = 0
+        return requests
+
+    def _read_into(self, requests: list[_Request], timeout: float | None) -> bool:
+        accepted = False
+        for ready, _ in self._selector.select(timeout):
             channel: Channel | None = ready.data
             if channel is None:
-                self._accept()
+                accepted = self._accept()
                 continue
             try:
                 messages = channel.receive()
@@ -78,18 +86,23 @@ class Server:
                     getattr(self._keeper, name)(*args)
                 else:
                     requests.append((channel if wants_reply else None, name, args))
-        return requests
+        return accepted
 
-    def _accept(self) -> None:
+    def _accept(self) -> bool:
+        """Accepts all that are waiting, and says whether any was."""
+        accepted = False
         with suppress(OSError):
-            sock, _ = self._listener.accept()
-            sock.setblocking(True)
-            channel = Channel(sock, self._secret)
-            self._selector.register(sock, selectors.EVENT_READ, channel)
-            # Connections that never show the secret must not use up the descriptors.
-            self._strangers = [known for known in self._strangers if not known.trusted] + [channel]
-            if len(self._strangers) > _MOST_STRANGERS:
-                self._close(self._strangers.pop(0))
+            while True:
+                sock, _ = self._listener.accept()
+                accepted = True
+                sock.setblocking(True)
+                channel = Channel(sock, self._secret)
+                self._selector.register(sock, selectors.EVENT_READ, channel)
+                # Connections that never show the secret must not use up the descriptors.
+                self._strangers = [c for c in self._strangers if not c.trusted] + [channel]
+                if len(self._strangers) > _MOST_STRANGERS:
+                    self._close(self._strangers.pop(0))
+        return accepted
 
     def _close(self, channel: Channel) -> None:
         self.last_stirred = monotonic()

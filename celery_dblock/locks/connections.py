@@ -1,8 +1,8 @@
 """Runs single statements: pooled, bounded in time, and repeated once on a dead connection."""
 
 import os
-import queue
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
@@ -31,14 +31,16 @@ class Reply(NamedTuple):
 class Connections:
     """Renewals and queued releases have two connections that no caller can use up.
 
-    The pool is a list and two queues of permits: SQLAlchemy's adds a tenth to a lock's cost.
+    The pool is a plain list: SQLAlchemy's is slower, and cannot be emptied while in use.
     """
 
     def __init__(self, database: Database, size: int) -> None:
         self.database = database
         self._driver_errors = (database.engine.dialect.loaded_dbapi.Error, DBAPIError)
-        self._callers = _permits(1 if database.in_memory else size)
-        self._upkeep = self._callers if database.in_memory else _permits(_UPKEEP_CONNECTIONS)
+        self._callers = threading.Semaphore(1 if database.in_memory else size)
+        self._upkeep = (
+            self._callers if database.in_memory else threading.Semaphore(_UPKEEP_CONNECTIONS)
+        )
         self._idle: list[Any] = []
         self._greeted = False
         self._pid = os.getpid()
@@ -48,14 +50,12 @@ class Connections:
     def execute(self, sql: str, parameters: Sequence[Any] = (), *, upkeep: bool = False) -> Reply:
         """Every statement must be safe to repeat: a lost reply says nothing of its effect."""
         permits = self._upkeep if upkeep else self._callers
-        try:
-            permits.get(timeout=TIMEOUT)
-        except queue.Empty:
-            raise StoreUnavailable(f"{self.database.place}: every connection is busy") from None
+        if not permits.acquire(timeout=TIMEOUT):
+            raise StoreUnavailable(f"{self.database.place}: every connection is busy")
         try:
             return self._execute(sql, parameters)
         finally:
-            permits.put(None)
+            permits.release()
 
     def greet(self) -> None:
         """Make sure that the dialect knows which server it speaks to."""
@@ -143,10 +143,3 @@ class Connections:
         if fault is Fault.BLOCKED:
             return RowBlocked(explain("an open transaction has locked the row", cause))
         return StoreUnavailable(explain("unavailable", cause))
-
-
-def _permits(count: int) -> "queue.SimpleQueue[None]":
-    permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-    for _ in range(count):
-        permits.put(None)
-    return permits

@@ -60,7 +60,7 @@ class Database:
         self.engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
         for statement in self.dialect.session_setup:
             connection.cursor().execute(statement)
-        self.dialect.learn(self.engine.dialect)
+        self.dialect.learn(connection)
         return connection
 
     def explain(self, problem: str, error: Exception) -> str:

@@ -46,8 +46,8 @@ class Dialect(ABC):
     def joined(self, *columns: str) -> str:
         return f"CONCAT_WS('\t', {', '.join(columns)})"
 
-    def learn(self, server: Any) -> None:  # noqa: B027
-        """Adapt to the server, given SQLAlchemy's dialect after its first connection."""
+    def learn(self, connection: Any) -> None:  # noqa: B027
+        """Adapt to the server behind a new connection."""
 
     def take(self, count: int, displaces: Displaces) -> str:
         new = "excluded.{}".format
@@ -160,8 +160,10 @@ class MySQL(Dialect):
     }
     _has_row_alias = False
 
-    def learn(self, server: Any) -> None:
-        self._has_row_alias = not server.is_mariadb and server.server_version_info >= (8, 0, 19)
+    def learn(self, connection: Any) -> None:
+        version = connection.get_server_info()
+        numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+        self._has_row_alias = "mariadb" not in version.lower() and numbers >= (8, 0, 19)
 
     def take(self, count: int, displaces: Displaces) -> str:
         """There is no RETURNING, so the insert id brings the answer in the same round trip.

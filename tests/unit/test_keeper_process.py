@@ -29,7 +29,7 @@ def address(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     supervisor = Supervisor(f"sqlite:///{tmp_path}/locks.db", "locks", True, {}, on_relay=print)
     yield supervisor.address
-    supervisor.retire()
+    supervisor._stop()
 
 
 def test_the_keeper_starts_beside_a_file_named_like_a_standard_module(address):
@@ -42,6 +42,19 @@ def test_the_keeper_reads_nothing_from_a_peer_without_the_secret(address, tmp_pa
         stranger.sendall(b"0" * 32 + struct.pack("!I", len(body)) + body)
         assert stranger.recv(1) == b""
     assert not (tmp_path / "touched").exists()
+
+
+def test_a_release_on_a_new_connection_is_not_overtaken_by_the_next_take(address, locker):
+    (keeper,) = [c for c in psutil.Process().children() if "celery_dblock.keeper" in c.cmdline()]
+    calls = Channel.connect(address, 10)
+    grant = calls.call(("take", (locker._lock_claim("a", None, 1),), True))
+    keeper.suspend()
+    notices = Channel.connect(address, 10)
+    notices.send(("release_soon", (grant,), False))
+    calls.send(("take", (locker._lock_claim("a", None, 1),), True))
+    keeper.resume()
+    (outcome,) = calls.receive()
+    assert outcome.token > grant.token
 
 
 def test_an_embedded_worker_takes_its_keeper_along(app, task, tmp_path):
