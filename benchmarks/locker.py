@@ -1,5 +1,6 @@
 """Locker, called directly."""
 
+import gc
 import multiprocessing
 import random
 import threading
@@ -44,6 +45,7 @@ def take_and_release(bench):
         results = {
             name: _compare(bench, url, 40 if name == "MySQL" else 10) for name, url in urls.items()
         }
+        gc.collect()  # closes the contenders' connections while their servers still run
     rows = [["two bare commits, in ms", *(floor * 1000 for floor, _ in results.values())]]
     for name in list(results["MySQL"][1])[1:]:
         ratios = (ratios.get(name) for _, ratios in results.values())

@@ -1,6 +1,7 @@
 """Rows as an operator reads them."""
 
 import json
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -14,21 +15,22 @@ _WIDEST_COLUMN = 80  # a longer cell is shown whole, and shifts only its own lin
 
 
 def as_json(rows: Sequence[Row]) -> str:
-    locks = (row.info() for row in rows)
+    """``LockInfo``'s fields, without the cost of making each one."""
     return json.dumps(
         [
             {
-                "tag": lock.tag,
-                "token": lock.token,
-                "host": lock.host,
-                "pid": lock.pid,
-                "task_id": lock.task_id,
-                "task_name": lock.task_name,
-                "acquired_at": lock.acquired_at.isoformat(),
-                "expires_at": lock.expires_at.isoformat(),
+                "tag": row.tag,
+                "token": row.token,
+                "host": row.host,
+                "pid": row.pid,
+                "task_id": row.task_id or None,
+                "task_name": row.task_name or None,
+                "acquired_at": _timestamp(row.acquired_at),
+                "expires_at": _timestamp(row.free_at),
             }
-            for lock in locks
-        ]
+            for row in rows
+        ],
+        check_circular=False,
     )
 
 
@@ -60,6 +62,15 @@ def _cells(row: Row) -> tuple[str, ...]:
         _duration((row.now - row.acquired_at) // MICROSECONDS),
         _duration((row.free_at - row.now) // MICROSECONDS),
     )
+
+
+def _timestamp(microseconds: int) -> str:
+    return f"{_second(microseconds // MICROSECONDS)}.{microseconds % MICROSECONDS:06}+00:00"
+
+
+@lru_cache(maxsize=4096)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 @lru_cache(maxsize=4096)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, finalize
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
 
 _CONNECTIONS = 8
-_FIRST_POLL, _LONGEST_POLL = 0.002, 0.025
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.018
+_PURGE_REST = 1.5  # for each unit of time that a batch took, so that most takes do not meet one
 
 # What this thread or greenlet may re-enter. The thread is noted because contexts get copied.
 _entered: ContextVar[tuple[tuple["Locker", int, Lease], ...]] = ContextVar("entered", default=())
@@ -101,8 +103,11 @@ class Locker:
         total = 0
         after: str | None = ""
         while after is not None:
+            began = monotonic()
             deleted, after = self._custody.ask(Store.purge_batch, after)
             total += deleted
+            if after is not None:
+                sleep(_PURGE_REST * (monotonic() - began))
         return total
 
     # The rest is shared with the package's other layers.
@@ -202,7 +207,7 @@ class Locker:
             page = self._custody.ask(Store.page, page[-1].key)
             rows = rows + page
         wanted = [row for row in rows if keys.kind_of(row.key) in kinds]
-        return sorted(wanted, key=lambda row: (row.tag, row.token))
+        return sorted(wanted, key=attrgetter("tag"))
 
 
 def _should_retry(

@@ -2,7 +2,7 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import fields
+from datetime import datetime
 
 import pytest
 from click.testing import CliRunner
@@ -32,7 +32,8 @@ def test_list_aligns_filters_and_escapes(url, locker):
     for pattern in ("order:*", "rder"):
         locks = json.loads(run(url, "list", pattern, "--json").output)
         assert [lock["tag"] for lock in locks] == ["order:1", "order:注文"]
-    assert list(locks[0]) == [field.name for field in fields(LockInfo)]
+    times = {name: datetime.fromisoformat(locks[0][name]) for name in ("acquired_at", "expires_at")}
+    assert LockInfo(**locks[0] | times) == locker.locks()[1]
     assert run(url, "list", "absent").output == "Nothing is held.\n"
 
 

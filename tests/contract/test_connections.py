@@ -116,6 +116,6 @@ def test_waiting_threads_do_not_flood_the_database(proxy):
 
     with ThreadPoolExecutor(40) as threads:
         waiters = [threads.submit(wait) for _ in range(40)]
-        assert stays_true(lambda: proxy.requests < 500, 1.5)  # each for itself would make 2,400
+        assert stays_true(lambda: proxy.requests < 500, 1.5)  # each for itself would make 3,000
         lease.release()
     assert [waiter.result() for waiter in waiters] == [None] * 40
