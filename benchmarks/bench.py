@@ -55,7 +55,7 @@ class Bench:
         for axes, (title, values) in zip(panels, self.chart.items(), strict=True):
             colours = ["#1f6fb2" if name == "celery-dblock" else "#b8bec4" for name in values]
             axes.bar_label(axes.barh(list(values), values.values(), color=colours), fmt=" %.2f")
-            axes.set_title(title, fontsize=10, loc="left")
+            axes.set_title(title, fontsize=10, loc="right")
             axes.margins(x=0.12)
             axes.invert_yaxis()
             axes.spines[["top", "right"]].set_visible(False)
