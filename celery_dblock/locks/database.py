@@ -80,7 +80,7 @@ class Database:
                     f"not {type(connection).__name__}"
                 )
             connection = connection.connection()
-        held = f"lock_key = :key AND owner = :owner AND expires_at > {self.dialect.now}"
+        held = f"lock_key = :key AND owner = :owner AND {self.dialect.running}"
         found = connection.execute(
             text(self.dialect.fence(held)), {"key": grant.key, "owner": grant.owner}
         ).all()

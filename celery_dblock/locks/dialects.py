@@ -40,6 +40,8 @@ class Dialect(ABC):
     def __init__(self, table: str) -> None:
         self.table = table
         self.free_at = f"{self.greatest}(expires_at, held_until)"
+        self.running = f"(ttl > 0 AND expires_at > {self.now})"
+        self.taken = f"({self.running} OR held_until > {self.greatest}({self.now}, acquired_at))"
         # One text column parses several times faster than fourteen. No stored text has a tab.
         self.row = self.joined("lock_key", *Row._fields[1:-1], self.now)
 
@@ -100,8 +102,8 @@ class Dialect(ABC):
 
     def _may_take(self, displaces: Displaces, new_column: str) -> str:
         old, new = self.table, new_column.format
-        lapsed = f"{old}.expires_at <= {new('acquired_at')}"
-        cooled = f"{old}.held_until <= {new('acquired_at')}"
+        lapsed = f"({old}.ttl = 0 OR {old}.expires_at <= {new('acquired_at')})"
+        cooled = f"{old}.held_until <= {self.greatest}({new('acquired_at')}, {old}.acquired_at)"
         same_task = f"{old}.task_id = {new('task_id')}"
         free = {
             "nobody": f"{lapsed} AND {cooled}",

@@ -104,12 +104,13 @@ class Row(NamedTuple):
 
     @property
     def running(self) -> bool:
-        return bool(self.owner) and self.expires_at > self.now
+        """A release zeroes the ttl. Its time proves nothing: the reader's ``now`` may be older."""
+        return self.ttl > 0 and self.expires_at > self.now
 
     @property
     def taken(self) -> bool:
         """Running, or cooling down."""
-        return self.free_at > self.now
+        return self.running or self.held_until > max(self.now, self.acquired_at)
 
     @property
     def free_at(self) -> int:

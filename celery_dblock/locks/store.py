@@ -35,7 +35,9 @@ class Store:
         self.connections = connections
         self.sql = connections.database.dialect
         self._run = connections.execute
-        self._released = f"owner = '', expires_at = {self.sql.least}(expires_at, {self.sql.now})"
+        self._released = (
+            f"owner = '', ttl = 0, expires_at = {self.sql.least}(expires_at, {self.sql.now})"
+        )
 
     def rows(self, row_keys: Sequence[str]) -> dict[str, Row]:
         found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
@@ -43,15 +45,15 @@ class Store:
 
     def holders(self, key: str, within: float = 0) -> Holders:
         """The rows of this key's tag and kind that are taken, or were ``within`` seconds ago."""
-        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.free_at} > {self.sql.now} - %s"
-        return self._select(taken, (*keys.span(keys.family(key)), round(within * MICROSECONDS)))
+        lately = f"{self.sql.free_at} > {self.sql.now} - {round(within * MICROSECONDS)}"
+        taken = f"lock_key BETWEEN %s AND %s AND {lately if within else self.sql.taken}"
+        return self._select(taken, keys.span(keys.family(key)))
 
     def slots(self, key: str, owner: str, cooled_task_id: str | None) -> Slots:
         """Sums up a tag's slots. The cooldown of ``cooled_task_id`` counts as the owner's."""
         sql = self.sql
-        taken = f"{sql.free_at} > {sql.now}"
-        mine = f"owner = %s OR (task_id = %s AND expires_at <= {sql.now})"
-        state = f"CASE WHEN NOT {taken} THEN 'free' WHEN {mine} THEN 'mine' ELSE 'taken' END"
+        mine = f"owner = %s OR (task_id = %s AND NOT {sql.running})"
+        state = f"CASE WHEN NOT {sql.taken} THEN 'free' WHEN {mine} THEN 'mine' ELSE 'taken' END"
         lines = self._run(
             f"SELECT {sql.joined('lock_key', state, 'token')} FROM {sql.table} "
             f"WHERE lock_key BETWEEN %s AND %s "
@@ -67,11 +69,11 @@ class Store:
 
     def page(self, after: str) -> list[Row]:
         """The next taken rows of every kind."""
-        taken = f"lock_key > %s AND {self.sql.free_at} > {self.sql.now}"
+        taken = f"lock_key > %s AND {self.sql.taken}"
         return self._select(f"{taken} ORDER BY lock_key LIMIT {PAGE}", (after,))
 
     def owned_by(self, prefix: str) -> list[Row]:
-        held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND expires_at > {self.sql.now}"
+        held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND {self.sql.running}"
         return self._select(held, (prefix,), upkeep=True)
 
     def line(self, key: str) -> Line:
@@ -79,7 +81,7 @@ class Store:
         ((now, ahead, at_front),) = self._run(
             f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN marked > 0 THEN 1 END) "
             f"FROM (SELECT held_until - acquired_at AS marked FROM {self.sql.table} "
-            f"WHERE lock_key > %s AND lock_key < %s AND expires_at > {self.sql.now} "
+            f"WHERE lock_key > %s AND lock_key < %s AND {self.sql.running} "
             f"LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
             (keys.family(key), key),
         ).rows
@@ -92,7 +94,7 @@ class Store:
         """
         now = self.sql.now
         where, parameters = _owned(grants)
-        held = f"{where} AND expires_at > {now}"
+        held = f"{where} AND {self.sql.running}"
         renewal = self.sql.update(
             f"expires_at = {self.sql.greatest}(expires_at, {now} + ttl)", held, wait=wait
         )

@@ -135,7 +135,7 @@ class Taker:
         now = monotonic()
         for bid in bids:
             claim, bid.sent_at = bid.claim, bid.sent_at or now
-            ttl = round(claim.ttl * MICROSECONDS)
+            ttl = max(round(claim.ttl * MICROSECONDS), 1)
             rows.append(
                 (
                     *(bid.key, claim.owner, escape(claim.tag), self._host, claim.pid),

@@ -51,6 +51,8 @@ class Stopper:
         try:
             self.lease._grant.on_lost = self._interrupt
             self.is_running = True
+            if self.lease.lost:
+                raise self.lease._error()
             return body()
         finally:
             self.is_running = False

@@ -1,3 +1,4 @@
+import pytest
 from sqlalchemy import create_engine, func, select, update
 
 from celery_dblock import metadata
@@ -40,6 +41,16 @@ def test_tokens_rise_when_the_databases_clock_is_set_back(locker, url):
     change(url, expires_at=0, held_until=0, token=first.token + 10**10)
     assert locker.purge() == 0
     assert locker.try_acquire("a").token == first.token + 10**10 + 1
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_release_counts_for_a_statement_whose_clock_is_older(locker, url, limit):
+    for lease in [locker.try_acquire("a", limit=limit) for _ in range(limit)]:
+        lease.release()
+    times = (TABLE.c.acquired_at, TABLE.c.expires_at, TABLE.c.held_until)
+    change(url, **{column.name: column + 10**9 for column in times})
+    assert locker.locks() == []
+    assert locker.try_acquire("a", limit=limit)
 
 
 def test_takers_keep_the_table_bounded_without_any_purge(locker, url):

@@ -15,6 +15,7 @@ def fill(url, count, live=False, prefix="old"):
     common = {"owner": "0" * 32 if live else "", "host": "host-1", "pid": 1, "ttl": 60_000_000}
     common |= {"task_id": "4fc1f3b0-6c37-4d0b-a6a1-3f1f4b0c9a11", "task_name": "shop.settle"}
     common |= {"token": then, "finishing": 0, "acquired_at": then, "held_until": then}
+    common["ttl"] *= live
     common["expires_at"] = then + (10**10 if live else 0)
     tags = (f"{prefix}:{number}" for number in range(count))
     keyed = sorted((keys.make(tag, keys.LOCK, 0), tag) for tag in tags)
