@@ -87,6 +87,11 @@ class LocalSetup(CeleryTestSetup):
     def task(self, name):
         return self.app.tasks[name]
 
+    def restore_unacknowledged(self):
+        done = self.journal.count("restored")
+        self.task("restores").delay()
+        return self.journal.wait("restored", done + 1)
+
 
 @pytest.fixture
 def deploy(request, tmp_path, redis):

@@ -13,6 +13,7 @@ from ..locks.errors import ConfigurationError
 from ..locks.values import Duration
 from .options import OnConflict, OnLost, Options, TagSource
 from .run import is_under_lock
+from .spares import watch_purges
 from .spec import DECLARATION, Spec, naming
 from .wiring import require_plain_function, watch_task_classes
 
@@ -22,6 +23,7 @@ R = TypeVar("R")
 _RIGHT_ORDER = "\n\n    @app.task\n    @single_instance(...)\n    def my_task(...): ..."
 
 watch_task_classes()
+watch_purges()
 
 if TYPE_CHECKING:
     _Task = Task[Any, Any]

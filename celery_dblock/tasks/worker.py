@@ -14,6 +14,7 @@ from .apps import AppLocker, app_locker
 from .request import body_started
 from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
+from .spares import keep_spares
 from .spec import is_locked, spec_of
 from .stopping import install_signal_handler
 
@@ -49,6 +50,7 @@ def _prepare_tasks(app: Any) -> bool:
         track_start_after_lock(task)
     if locked:
         install_signal_handler()
+        keep_spares(app)
     return bool(locked)
 
 

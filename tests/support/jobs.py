@@ -66,6 +66,13 @@ def build(plan):
     def pauses(tag):
         get_locker(app).try_acquire(tag, ttl=600, renew=False)
 
+    @app.task(name="restores", shared=False)
+    def restores():
+        """What a worker on Redis does of itself every 100 s."""
+        with app.connection_for_write() as connection:
+            connection.default_channel.qos.restore_visible(num=None, interval=1)
+        journal.write("restored")
+
     @app.task(name="holds", shared=False)
     def holds(tag, gate):
         with get_locker(app).hold(tag):

@@ -110,11 +110,11 @@ def test_killing_a_worker_loses_no_sleeping_waiter(deploy, broker):
     lease = setup.locker.try_acquire("job:k")
     waiters = [setup.job.delay() for _ in range(30)]
     wait_until(lambda: has_waited(setup, waiters[-1]))
-    if broker == "redis":  # which loses any message that a worker is fetching as it dies
-        setup.app.control.cancel_consumer(setup.app.conf.task_default_queue, reply=True, limit=1)
-        wait_until(lambda: not setup.app.backend.client.info()["blocked_clients"])
     setup.workers[0].destroy()
     lease.release()
     setup.start()
+    if broker == "redis":  # the worker may have been fetching one of them
+        setup.journal.wait("end", 29)
+        wait_until(lambda: setup.restore_unacknowledged() and setup.journal.count("end") > 29)
     assert [waiter.get(60) for waiter in waiters] == ["k"] * 30
     assert len(setup.journal.events("start")) == 30
