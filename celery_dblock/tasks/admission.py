@@ -71,12 +71,19 @@ class Admission:
                 backoff = min(2.0 ** min(self._notes.setbacks - 2, 8), _LONGEST_BACKOFF)
                 outcome = backoff * random.uniform(0.7, 1)
             if isinstance(outcome, Lease):
+                self._send_receipt()
                 return outcome
             if not is_broadcast(self._task.app, self._request.delivery_info or {}):
                 self._twins.note_requeue()
                 self._notes.waited_ms = round(self.waited * 1000)
                 delivery.requeue(self._task, self._request, self._notes, outcome)
+                self._send_receipt()
+                raise delivery.TurnedAway("requeued to wait for its lock")
             sleep(outcome)
+
+    def _send_receipt(self) -> None:
+        if number := self._request.get(delivery.RECEIPT_HEADER):
+            self._locker.send_receipt(number)
 
     def _contend(self) -> Lease | float:
         """The lease, or how long to stay away. Raises if this copy is not to run at all."""

@@ -9,6 +9,7 @@ from ..keeper.client import KeeperClient
 from ..keeper.wire import Address
 from ..locks.custody import Custody
 from ..locks.locker import Locker
+from .request import receive_receipt
 from .settings import KEEPER_SETTING, Settings
 
 
@@ -29,6 +30,11 @@ class AppLocker(Locker):
     def use_keeper(self, address: Address | None) -> None:
         self.keeper = address
         self._earlier_processes, self._processes = self._processes, {}
+
+    def send_receipt(self, number: int) -> None:
+        """To the worker's main process, which is this one if there is no keeper."""
+        custody = self._custody
+        (custody.relay if isinstance(custody, KeeperClient) else receive_receipt)(number)
 
     def _new_custody(self) -> Custody:
         return KeeperClient(self.keeper) if self.keeper else super()._new_custody()

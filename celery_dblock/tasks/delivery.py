@@ -56,7 +56,7 @@ class Notes:
         return notes
 
 
-def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
+def requeue(task: Any, request: Any, notes: Notes, delay: float) -> None:
     """Unlike a retry, this writes no state, which could overwrite a running twin's."""
     notes.delay_ms = round(delay * 1000)
     notes.waited_ms += notes.delay_ms
@@ -69,7 +69,6 @@ def requeue(task: Any, request: Any, notes: Notes, delay: float) -> NoReturn:
         if value := request.get(source):
             message.options[option] = value
     postpone(message, request.delivery_info or {}, delay)
-    raise TurnedAway("requeued to wait for its lock")
 
 
 def skip(task: Any, request: Any, reason: str) -> NoReturn:

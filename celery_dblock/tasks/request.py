@@ -1,12 +1,16 @@
-"""A locked task's message as the worker's main process sees it."""
+"""A locked task's message as the worker's main process sees it.
+
+Celery acknowledges a message as it enters the pool, so a kill would lose a waiter that was only
+looking at its lock. Such a message goes to the pool with a receipt instead, and is acknowledged
+once its run has sent that back: as the body starts, or after a requeue.
+"""
 
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
-from functools import cache
+from functools import cache, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from celery.exceptions import WorkerLostError
 from kombu.asynchronous import get_event_loop
@@ -17,49 +21,20 @@ from .delivery import NOTES_HEADER, RECEIPT_HEADER, SERIALIZER_HEADER, Skipped
 from .spec import spec_of
 
 _numbers = itertools.count(1)
-_receipts: WeakValueDictionary[int, "_Receipt"] = WeakValueDictionary()
+# These outlive the pool's own records: a shutdown forgets a job that a child is yet to run.
+_awaiting_receipt: dict[int, Any] = {}
 
 
-class _Receipt:
-    """Holds back a waiter's early acknowledgement until its body starts.
-
-    Celery acknowledges a message as it enters the pool, so a kill would lose a waiter that was
-    only looking at its lock. Once the body has started, the task runs at most once, as before.
-    """
-
-    def __init__(self, acknowledge: Callable[..., None]) -> None:
-        self.number = next(_numbers)
-        self.is_held = True
-        self._acknowledge = acknowledge
-        self._wanted: list[tuple[Any, ...]] = []
-        _receipts[self.number] = self
-
-    def acknowledge(self, *args: Any) -> None:
-        self._wanted.append(args)
-        if not self.is_held:
-            self.let_go()
-
-    def let_go(self) -> None:
-        self.is_held = False
-        try:
-            args = self._wanted.pop()
-        except IndexError:
-            return
-        self._acknowledge(*args)
-
-    def cancel(self) -> None:
-        self.is_held = False
-        self._wanted.clear()
-
-    def keep_loop_awake(self, rounds_to_go: int = 2) -> None:
-        """Before kombu 5.7, the event loop sleeps through what another thread asks of it."""
-        if rounds_to_go and (loop := get_event_loop()):
-            loop.call_later(0.02, self.keep_loop_awake, rounds_to_go - (not self.is_held))
+def receive_receipt(number: int) -> None:
+    if request := _awaiting_receipt.pop(number, None):
+        request._acknowledge_now()
 
 
-def body_started(receipt_number: int) -> None:
-    if receipt := _receipts.get(receipt_number):
-        receipt.let_go()
+def _keep_loop_awake(number: int, rounds_to_go: int = 2) -> None:
+    """Before kombu 5.7, the event loop sleeps through what another thread asks of it."""
+    if rounds_to_go and (loop := get_event_loop()):
+        rounds_to_go -= number not in _awaiting_receipt
+        loop.call_later(0.02, _keep_loop_awake, number, rounds_to_go)
 
 
 @cache
@@ -71,66 +46,65 @@ def request_class(base: Any) -> type:
 
     class LockedRequest(base):  # type: ignore[misc]
         _knows_locks = True
-        _receipt: _Receipt | None = None
+        _receipt = 0
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
-            notes = self.request_dict.get(NOTES_HEADER)
-            self.request_dict.pop(RECEIPT_HEADER, None)
-            if self.eta and isinstance(notes, Mapping):
+            headers, task = self.request_dict, self.task
+            notes = headers.get(NOTES_HEADER)
+            headers.pop(RECEIPT_HEADER, None)
+            if isinstance(notes, Mapping) and self.eta:
                 # The requeuing worker's clock may be ahead of this one's.
                 delay = timedelta(milliseconds=notes.get("delay_ms", 0))
                 self._eta = min(self.eta, datetime.now(timezone.utc) + delay)
-            if not self.task.acks_late and (notes or spec_of(self.task).options.may_wait):
-                self._hold_acknowledgement()
+            if not task.acks_late and (notes or spec_of(task).options.may_wait):
+                # On the instance, since Celery's subclass has these two and skips super().
+                self.execute_using_pool = partial(self._with_receipt, self.execute_using_pool)  # type: ignore[has-type]
+                self.on_success = partial(self._after_receipt, self.on_success)  # type: ignore[has-type]
             serializer = registry.type_to_name.get(self.content_type)
-            if serializer != self.task.serializer:
-                self.request_dict[SERIALIZER_HEADER] = serializer
+            if serializer != task.serializer:
+                headers[SERIALIZER_HEADER] = serializer
 
-        def _hold_acknowledgement(self) -> None:
-            self._receipt = receipt = _Receipt(self.on_ack)
-            self._on_ack = receipt.acknowledge
-            self.request_dict[RECEIPT_HEADER] = receipt.number
-            on_success = self.on_success  # type: ignore[has-type]
+        def _with_receipt(self, execute: Any, *args: Any, **kwargs: Any) -> Any:
+            self._receipt = self.request_dict[RECEIPT_HEADER] = next(_numbers)
+            _awaiting_receipt[self._receipt] = self
+            return execute(*args, **kwargs)
 
-            def on_return(*args: Any, **kwargs: Any) -> Any:
-                receipt.let_go()
-                return on_success(*args, **kwargs)
+        def _after_receipt(self, ending: Any, *args: Any, **kwargs: Any) -> Any:
+            receive_receipt(self._receipt)
+            return ending(*args, **kwargs)
 
-            self.on_success = on_return  # on the instance: Celery's subclass skips super()
+        def _acknowledge_now(self) -> None:
+            super().acknowledge()
+
+        def acknowledge(self) -> None:
+            if not self._receipt:
+                super().acknowledge()
 
         def on_accepted(self, *args: Any, **kwargs: Any) -> Any:
             if self._receipt and threading.current_thread() is threading.main_thread():
-                self._receipt.keep_loop_awake()
+                _keep_loop_awake(self._receipt)
             return super().on_accepted(*args, **kwargs)
 
-        def _let_go(self) -> None:
-            if self._receipt:
-                self._receipt.let_go()
-
         def _announce_revoked(self, *args: Any, **kwargs: Any) -> Any:
-            self._let_go()
-            return super()._announce_revoked(*args, **kwargs)
+            return self._after_receipt(super()._announce_revoked, *args, **kwargs)
 
         def on_timeout(self, soft: bool, timeout: float) -> Any:
             if not soft:
-                self._let_go()
+                receive_receipt(self._receipt)
             return super().on_timeout(soft, timeout)
 
         def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
             if issubclass(exc_info.type, Skipped):
                 self.send_event("task-revoked", terminated=False, signum=None, expired=False)
-            receipt = self._receipt
             # Only once, in case it is this message that kills its process.
+            may_return = not self.delivery_info["redelivered"]
             lost = issubclass(exc_info.type, WorkerLostError)
-            if lost and receipt and receipt.is_held and not self.delivery_info["redelivered"]:
+            if lost and may_return and _awaiting_receipt.pop(self._receipt, None):
                 from celery.worker.state import task_ready  # only workers need this module
 
-                receipt.cancel()
                 task_ready(self)
-                self.acknowledged = False
                 return self.reject(requeue=True)
-            self._let_go()
-            return super().on_failure(exc_info, *args, **kwargs)
+            return self._after_receipt(super().on_failure, exc_info, *args, **kwargs)
 
     return LockedRequest

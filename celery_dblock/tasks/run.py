@@ -13,14 +13,12 @@ from celery import states
 from celery.signals import task_postrun, task_prerun
 
 from .. import signals
-from ..keeper.client import KeeperClient
 from ..locks.errors import DBLockError, LeaseLost
 from ..locks.lease import Lease
 from ..locks.store import Store
 from . import line, unique
 from .admission import Admission
-from .delivery import RECEIPT_HEADER, ignores_result
-from .request import body_started
+from .delivery import ignores_result
 from .spec import DECLARATION, Spec, is_locked
 from .stopping import Stopper
 from .succession import must_announce_finish
@@ -60,10 +58,6 @@ class Run:
         self.begun = True
         admission = Admission(self.task, self.request, spec, self._taken)
         self.lease = lease = admission.admit(args, kwargs)
-        if self.request and (receipt := self.request.get(RECEIPT_HEADER)):
-            custody = lease._custody
-            relay = custody.relay if isinstance(custody, KeeperClient) else body_started
-            relay(receipt)
         if self.request and vars(self.task).get(_TRACKS_START):
             self._store_started()
         stops = spec.options.on_lost == "stop"

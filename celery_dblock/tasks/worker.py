@@ -11,7 +11,7 @@ from celery.signals import task_revoked, worker_init, worker_process_init
 from ..locks.errors import ConfigurationError
 from . import unique
 from .apps import AppLocker, app_locker
-from .request import body_started
+from .request import receive_receipt
 from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spares import keep_spares
@@ -63,7 +63,7 @@ def _start_keeper(worker: Any, locker: AppLocker) -> None:
         settings.table,
         settings.create_table,
         settings.engine_options,
-        on_relay=body_started,
+        on_relay=receive_receipt,
     )
     worker.app.conf[KEEPER_SETTING] = supervisor.address
     locker.use_keeper(supervisor.address)
