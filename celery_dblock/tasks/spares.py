@@ -125,7 +125,7 @@ class _Spares:
         tags = self._client.zrangebyscore(self._index, _FAR_AHEAD, _FAR_AHEAD + moment, 0, most)
         records = self._client.hmget(self._prefix + self._channel.unacked_key, tags) if tags else ()
         # Without kombu's decoders, so that a message encodes to the very bytes in its queue.
-        found = (json.loads(record) if record else ({}, "", "") for record in records)
+        found: Any = (json.loads(record) if record else ({}, "", "") for record in records)
         return [(tag, queue, body) for tag, (body, _, queue) in zip(tags, found, strict=True)]
 
     def is_queued(self, queue: str, message: Any) -> bool:
