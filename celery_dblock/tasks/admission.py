@@ -15,6 +15,7 @@ from ..locks.lease import Lease
 from ..locks.records import Claim, Holders, Row, describe_refusal
 from . import delivery, unique
 from .apps import app_locker
+from .endings import TurnedAway
 from .line import Place
 from .postponing import is_broadcast
 from .spec import Spec
@@ -78,7 +79,7 @@ class Admission:
                 self._notes.waited_ms = round(self.waited * 1000)
                 delivery.requeue(self._task, self._request, self._notes, outcome)
                 self._send_receipt()
-                raise delivery.TurnedAway("requeued to wait for its lock")
+                raise TurnedAway("requeued to wait for its lock")
             sleep(outcome)
 
     def _send_receipt(self) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 from celery import states
-from celery.exceptions import Ignore
 
 from ..locks.errors import LockHeld
+from .endings import Skipped
 from .postponing import postpone
 
 NOTES_HEADER = "dblock_notes"
@@ -16,14 +16,6 @@ NOTES_HEADER = "dblock_notes"
 RECEIPT_HEADER = "dblock_receipt"
 SERIALIZER_HEADER = "dblock_serializer"
 _DEAD_LETTER_HEADER = re.compile(r"x-(first-|last-)?death")
-
-
-class TurnedAway(Ignore):
-    """Ends a delivery unrun. Celery leaves its state alone, and ``autoretry_for`` lets it pass."""
-
-
-class Skipped(TurnedAway):
-    """No other delivery will follow."""
 
 
 @dataclass

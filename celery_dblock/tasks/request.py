@@ -17,7 +17,8 @@ from kombu.asynchronous import get_event_loop
 from kombu.serialization import registry  # type: ignore[attr-defined]
 from kombu.utils.imports import symbol_by_name
 
-from .delivery import NOTES_HEADER, RECEIPT_HEADER, SERIALIZER_HEADER, Skipped
+from .delivery import NOTES_HEADER, RECEIPT_HEADER, SERIALIZER_HEADER
+from .endings import Skipped
 from .spec import spec_of
 
 _numbers = itertools.count(1)

@@ -14,7 +14,7 @@ from celery.result import EagerResult
 
 from ..locks.errors import ConfigurationError, LockHeld
 from . import unique
-from .delivery import Skipped, TurnedAway
+from .endings import Skipped
 from .request import request_class
 from .run import end_run, run_locked
 from .spec import DECLARATION, Spec, is_locked, naming, options_of, spec_of
@@ -96,12 +96,7 @@ class _LockedRun:
 
             @functools.wraps(body)
             def run(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return run_locked(task, spec_of(task), body, args, kwargs)
-                except TurnedAway as ending:
-                    # Celery copies and formats the traceback twice, at a cost for each frame.
-                    ending.__traceback__ = ending.__context__ = None
-                    raise
+                return run_locked(task, spec_of(task), body, args, kwargs)
 
             run.__signature__ = inspect.signature(body)  # type: ignore[attr-defined]
             task._dblock_run = run

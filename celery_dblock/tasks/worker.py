@@ -11,6 +11,7 @@ from celery.signals import task_revoked, worker_init, worker_process_init
 from ..locks.errors import ConfigurationError
 from . import unique
 from .apps import AppLocker, app_locker
+from .endings import omit_their_tracebacks
 from .request import receive_receipt
 from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
@@ -51,6 +52,7 @@ def _prepare_tasks(app: Any) -> bool:
     if locked:
         install_signal_handler()
         keep_spares(app)
+        omit_their_tracebacks()
     return bool(locked)
 
 
