@@ -162,7 +162,7 @@ class Locker:
         attempt = self._attempt(claim)
         if _should_retry(attempt, worth_waiting) and (left := give_up_at - monotonic()) > 0:
             with self._process.turn_to_poll(claim.key, left):
-                pause, longest = _FIRST_POLL, min(max(wait / 15, _FIRST_POLL), _LONGEST_POLL)
+                pause, longest = _FIRST_POLL, min(max(wait / 100, _FIRST_POLL), _LONGEST_POLL)
                 while True:
                     sleep(max(0, min(pause, give_up_at - monotonic())))
                     if isinstance(attempt, StoreUnavailable) and claim.min_hold and claim.task_id:

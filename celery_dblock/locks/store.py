@@ -43,10 +43,9 @@ class Store:
         found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
         return {row.key: row for row in found}
 
-    def holders(self, key: str, within: float = 0) -> Holders:
-        """The rows of this key's tag and kind that are taken, or were ``within`` seconds ago."""
-        lately = f"{self.sql.free_at} > {self.sql.now} - {round(within * MICROSECONDS)}"
-        taken = f"lock_key BETWEEN %s AND %s AND {lately if within else self.sql.taken}"
+    def holders(self, key: str) -> Holders:
+        """The rows of this key's tag and kind that are taken."""
+        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.taken}"
         return self._select(taken, keys.span(keys.family(key)))
 
     def slots(self, key: str, owner: str, cooled_task_id: str | None) -> Slots:

@@ -16,7 +16,7 @@ from ..locks.records import Claim, Holders, Row, describe_refusal
 from . import delivery, unique
 from .apps import app_locker
 from .endings import TurnedAway
-from .line import Place
+from .line import LONGEST_STAY, Place
 from .postponing import is_broadcast
 from .spec import Spec
 from .succession import is_predecessor
@@ -97,6 +97,8 @@ class Admission:
         if place and not place.is_next():
             outcome: Lease | Holders = place.holders
             self._twins.notice(place.holders)
+        elif place:
+            outcome = self._take(self._options.wait, place.stays_for, LONGEST_STAY)
         else:
             outcome = self._take(self._options.wait, self._is_about_to_end)
         if isinstance(outcome, Lease):
@@ -136,15 +138,17 @@ class Admission:
             endless = not waits_its_turn or any(row.pid == os.getpid() for row in outcome)
             if self.waited > (self._claim().ttl if endless else inf):
                 self._refuse(outcome)
-            outcome = self._take(_HANDOVER, self._includes_predecessor)
+            outcome = self._take(_LOOK_AWAY, self._includes_predecessor)
         return outcome
 
-    def _take(self, wait: float, is_brief: Callable[[Holders], bool]) -> Lease | Holders:
+    def _take(
+        self, wait: float, is_brief: Callable[[Holders], bool], stay: float = _HANDOVER
+    ) -> Lease | Holders:
         def worth_waiting(holders: Holders) -> bool:
             self._twins.notice(holders)
             return bool(wait) or is_brief(holders)
 
-        outcome = self._locker._acquire(self._claim(), max(wait, _HANDOVER), worth_waiting)
+        outcome = self._locker._acquire(self._claim(), max(wait, stay), worth_waiting)
         if isinstance(outcome, Lease):
             self._taken.append(outcome)
         return outcome
@@ -166,8 +170,6 @@ class Admission:
         )
 
     def _is_about_to_end(self, holders: Holders) -> bool:
-        if self._options.on_conflict == "queue":
-            return any(max(row.age, row.cooldown_left) < 2 * _HANDOVER for row in holders)
         # A copy that has been requeued already knows that its predecessor takes its time.
         return not self._notes.waited_ms and self._includes_predecessor(holders)
 

@@ -31,6 +31,7 @@ class Notes:
     is_waiter: bool = False  # coalesced triggers rely on it
     ticket: str = ""
     due: str = ""
+    left_marked: bool = False
 
     @classmethod
     def take_from(cls, request: Any) -> "Notes":

@@ -2,6 +2,8 @@
 
 Waiters sleep in the broker, and each keeps a row whose key is its ticket. A waiter sleeps for
 most of the time that those ahead of it should take, so it looks only about log(n) times.
+One that has reached the front marks its row, and is not passed from then on: so none starves.
+Until it has, whoever finds the lock free may take it.
 """
 
 import os
@@ -15,10 +17,8 @@ from ..locks.records import MICROSECONDS, Claim, Holders
 from ..locks.store import Store
 from .delivery import Notes
 
-# Waiters go in order while they keep the lock busy. Once it has been idle this long, whoever
-# is there may take it, unless a waiter at the front has run out of patience: so none starves.
-_IDLE = 0.03
-_PATIENCE = 0.5
+_BRIEF = 0.15  # a holder this young may well be about to end
+LONGEST_STAY = 0.4  # in a worker slot, through a few such holders
 _LONGEST_SLEEP_AT_FRONT = 1.0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 60.0
 _SHORTEST_PACE = 0.02  # about what a hand-over through the broker takes
@@ -39,15 +39,24 @@ class Place:
         self._locker = locker
         self._claim = claim
         self._notes = notes
+        self._is_marked = False
         custody = locker._custody
         self._line = custody.ask(Store.line, self._key(notes.ticket or "~"))
-        self._lately_held = custody.ask(Store.holders, claim.key, _IDLE) if self._line.ahead else []
-        self.holders: Holders = [row for row in self._lately_held if row.taken]
+        self.holders: Holders = custody.ask(Store.holders, claim.key) if self._line.ahead else []
+        self._free = claim.limit - len(self.holders)
 
     def is_next(self) -> bool:
-        line, limit = self._line, self._claim.limit
-        in_order = line.ahead < max(limit - len(self.holders), 1)
-        return in_order or line.at_front < limit - len(self._lately_held)
+        return self._is_at_front() or self._line.at_front < self._free
+
+    def stays_for(self, holders: Holders) -> bool:
+        """Whether to wait in the worker slot, as the front does for a lock that is soon free."""
+        soon = any(max(row.age, row.cooldown_left) < _BRIEF for row in holders)
+        stays = soon and self._is_at_front()
+        # Now, not once it has been passed: the lock would stand idle while it crossed the broker.
+        if stays and self._notes.ticket and not self._is_marked:
+            self._is_marked = True
+            self._keep(LONGEST_STAY, _LEAST_GRACE)
+        return stays
 
     def leave(self) -> None:
         if self._notes.ticket:
@@ -57,26 +66,36 @@ class Place:
     def wait(self, holders: Holders) -> float:
         """Join the line, or stay in it. Returns how long to sleep."""
         notes, now = self._notes, self._line.now
-        notes.ticket = notes.ticket or f"{now:017}{os.urandom(4).hex()}"
         sleep = self._sleep(holders)
         # A place lapses if its waiter does not come back; a backlog in the broker extends that.
         lateness = max(0, now - int(notes.due or now)) / MICROSECONDS
-        grace = min(_LEAST_GRACE + 2 * lateness, _MOST_GRACE)
-        notes.due = str(now + round(sleep * MICROSECONDS))
-        insists = self._line.ahead < self._claim.limit and notes.waited_ms > _PATIENCE * 1000
+        if self._deserves_mark() and not notes.left_marked:
+            lateness = 0  # all wait for a marked place: only one that was passed asks for so long
+        notes.due, notes.left_marked = str(now + round(sleep * MICROSECONDS)), self._deserves_mark()
+        self._keep(sleep, min(_LEAST_GRACE + 2 * lateness, _MOST_GRACE))
+        return sleep
+
+    def _is_at_front(self) -> bool:
+        return self._line.ahead < max(self._free, 1)
+
+    def _deserves_mark(self) -> bool:
+        return self._line.ahead < self._claim.limit
+
+    def _keep(self, seconds: float, grace: float) -> None:
+        notes = self._notes
+        notes.ticket = notes.ticket or f"{self._line.now:017}{os.urandom(4).hex()}"
         self._locker._acquire(
             self._locker._claim(
                 self._key(notes.ticket),
                 self._claim.tag,
-                sleep + grace,
+                seconds + grace,
                 renew=False,
                 task_id=self._claim.task_id,
                 task_name=self._claim.task_name,
-                min_hold=sleep if insists else 0,  # this marks the front
+                min_hold=seconds if self._deserves_mark() else 0,
                 displaces="anybody",
             )
         )
-        return sleep
 
     def _sleep(self, holders: Holders) -> float:
         turns = self._line.ahead / self._claim.limit
@@ -88,8 +107,8 @@ class Place:
         pace = _run_times.get(keys.family(self._claim.key)) or age
         pace = max(pace, self._claim.min_hold, _SHORTEST_PACE)
         expected = (turns - 0.3) * pace + max(0, age - pace) / 2
-        # Sleeps at most double, so that a wrong guess costs no more than the wait so far.
-        return min(_SHARE_SLEPT * expected, 2 + self._notes.waited_ms / 1000, _LONGEST_SLEEP)
+        # Sleeps grow by steps, so that a wrong guess costs no more than twice the wait so far.
+        return min(_SHARE_SLEPT * expected, 2 + 2 * self._notes.waited_ms / 1000, _LONGEST_SLEEP)
 
     def _key(self, ticket: str) -> str:
         return keys.make(self._claim.tag, keys.LINE, ticket)
