@@ -76,6 +76,22 @@ def bare_commits_through_sqlalchemy(url):
     return lock
 
 
+def bare_insert_and_update(url):
+    """The least that any lock with a row for each tag must do, on the driver's cursor too."""
+    connection = create_engine(url, isolation_level="AUTOCOMMIT").raw_connection()
+
+    @contextmanager
+    def lock(_tag):
+        key = os.urandom(16).hex()
+        connection.cursor().execute(f"INSERT INTO recipe_locks VALUES ('{key}', '2100-01-01')")
+        yield
+        connection.cursor().execute(
+            f"UPDATE recipe_locks SET expires_at = '2000-01-01' WHERE tag = '{key}'"
+        )
+
+    return lock
+
+
 def bare_commit(url):
     """The floor for a lock whose release costs its task nothing."""
     connection = create_engine(url, isolation_level="AUTOCOMMIT").raw_connection()

@@ -23,6 +23,7 @@ def _compare(bench, url, rounds):
     makers = {
         FLOOR: contenders.bare_commits,
         "two commits through SQLAlchemy": contenders.bare_commits_through_sqlalchemy,
+        "a bare insert and update": contenders.bare_insert_and_update,
         "celery-dblock": contenders.dblock,
     }
     locks = {name: make(url) for name, make in (makers | contenders.ROW_LOCKS).items()}

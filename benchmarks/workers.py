@@ -56,6 +56,8 @@ def _drain(setup, name, count):
 def _rounds(setup, measure, rounds, count, names=NAMES):
     """Each contender's median over the rounds. The first round only warms up."""
     samples, order, dice = defaultdict(list), names, random.Random(0)
+    # As a task, so that a skip has to ask the result backend whether the holder has finished.
+    setup.locker._acquirer.current_task = lambda: ("the holder's id", OURS)
     with setup.locker.hold("held"):
         for number in range(rounds + 1):
             for name in dice.sample(order, len(order)):
