@@ -39,7 +39,8 @@ def list_locks(pattern: str | None, as_json: bool) -> None:
     """Show what is held. PATTERN is part of a tag, or a glob such as 'order:*'."""
     gc.disable()  # on a large table, it would take a third of the time and find nothing
     try:
-        rows = _locker()._taken_rows(*([keys.LOCK] if as_json else [keys.LOCK, keys.UNIQUE]))
+        kinds = [keys.LOCK] if as_json else [keys.LOCK, keys.UNIQUE]
+        rows = _locker()._acquirer.taken_rows(*kinds)
         if pattern:
             rows = [row for row in rows if pattern in row.tag or fnmatchcase(row.tag, pattern)]
         text = listing.as_json(rows) if as_json else listing.as_table(rows)
@@ -53,15 +54,15 @@ def list_locks(pattern: str | None, as_json: bool) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def release(tag: str, yes: bool) -> None:
     """Free TAG whoever holds it. A task that still runs is stopped at its next renewal."""
-    locker = _locker()
-    rows = locker._custody.ask(Store.blockers, valid_tag(tag))
+    ask = _locker()._acquirer.custody.ask
+    rows = ask(Store.blockers, valid_tag(tag))
     if not rows:
         raise click.ClickException(f"{tag!r} is not held")
     click.echo(listing.as_table(rows))
     if not yes:
         click.confirm("Release it? Another copy may start before this one stops", abort=True)
     # Only what was shown: the tag may have changed hands while the question was open.
-    if not locker._custody.ask(Store.evict, rows):
+    if not ask(Store.evict, rows):
         raise click.ClickException(f"that holder of {tag!r} has gone; nothing was released")
     click.echo(f"Released {tag!r}.")
 
@@ -75,7 +76,7 @@ def purge() -> None:
 @dblock.command()
 def schema() -> None:
     """Print the table's DDL. Connects to nothing."""
-    click.echo(_locker()._database.ddl() + ";")
+    click.echo(_locker()._acquirer.database.ddl() + ";")
 
 
 @dblock.command()

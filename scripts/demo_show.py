@@ -57,7 +57,7 @@ def is_running(process):
 
 def drop_table(locker):
     with suppress(SQLAlchemyError):
-        locker._database.table.drop(locker._database.engine, checkfirst=True)
+        locker._acquirer.database.table.drop(locker._acquirer.database.engine, checkfirst=True)
 
 
 def show(folder, cleanup):
@@ -66,7 +66,7 @@ def show(folder, cleanup):
     locker = get_locker(app)
     expect(locker.locks() == [], "the demo's table is not empty")
     cleanup.callback(drop_table, locker)
-    print(f"Starting two workers that lock in {locker._database.place}")
+    print(f"Starting two workers that lock in {locker._acquirer.database.place}")
     workers = {name: start_worker(name, folder, cleanup) for name in ("one", "two")}
     for name in workers:
         log = folder / f"{name}.log"

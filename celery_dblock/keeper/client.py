@@ -26,7 +26,6 @@ _WATCH_AFTER_USE = 2 * _CALL_TIMEOUT
 
 class KeeperClient:
     def __init__(self, address: Address) -> None:
-        self.owner_prefix = address.owner_prefix
         self._address = address
         self._wanted: dict[str, Grant | None] = {}  # None while the take is under way
         self._idle: list[Channel] = []

@@ -32,8 +32,6 @@ _dice = random.SystemRandom()
 
 
 class Custody(Protocol):
-    owner_prefix: str
-
     def take(self, claim: Claim) -> Grant | Holders: ...
 
     def release(self, grant: Grant) -> bool:
@@ -62,8 +60,6 @@ def tell_holder(grant: Grant, _again: bool) -> None:
 
 
 class LocalCustody:
-    owner_prefix = ""
-
     def __init__(
         self, connections: "Connections", alarm: Callable[[Grant, bool], None] = tell_holder
     ) -> None:

@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
 def diagnose(locker: Locker) -> Iterator[Finding]:
     """Raises at the first thing that would keep a worker from locking."""
-    ask, database = locker._custody.ask, locker._database
+    ask, database = locker._acquirer.custody.ask, locker._acquirer.database
     ask(_first_value, "SELECT 1")
     version = ".".join(map(str, database.engine.dialect.server_version_info or ()))
     yield Finding("ok", f"connected to {database.place} (version {version})")

@@ -22,6 +22,7 @@ class Line(NamedTuple):
     now: int
     ahead: int
     at_front: int
+    holders: Holders  # read only if somebody is ahead
 
 
 class Slots(NamedTuple):
@@ -38,6 +39,7 @@ class Store:
         self._released = (
             f"owner = '', ttl = 0, expires_at = {self.sql.least}(expires_at, {self.sql.now})"
         )
+        self._release = self.sql.update(self._released, "lock_key = %s AND owner = %s", wait=True)
 
     def rows(self, row_keys: Sequence[str]) -> dict[str, Row]:
         found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
@@ -75,7 +77,7 @@ class Store:
         held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND {self.sql.running}"
         return self._select(held, (prefix,), upkeep=True)
 
-    def line(self, key: str) -> Line:
+    def line(self, key: str, lock_key: str) -> Line:
         """Counts the waiters before this one. Those at the front have a ``held_until``."""
         ((now, ahead, at_front),) = self._run(
             f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN marked > 0 THEN 1 END) "
@@ -84,7 +86,7 @@ class Store:
             f"LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
             (keys.family(key), key),
         ).rows
-        return Line(now, ahead, at_front)
+        return Line(now, ahead, at_front, self.holders(lock_key) if ahead else [])
 
     def renew(self, grants: Sequence[Grant], *, wait: bool = False) -> dict[str, int] | None:
         """None if all were renewed; else the microseconds left to each owner that is still held.
@@ -104,8 +106,7 @@ class Store:
 
     def release(self, grant: Grant) -> bool:
         """Returns False if the row had passed to somebody else."""
-        release = self.sql.update(self._released, "lock_key = %s AND owner = %s", wait=True)
-        reply = self._run(release, (grant.key, grant.owner))
+        reply = self._run(self._release, (grant.key, grant.owner))
         return bool(reply.matched) or reply.repeated
 
     def release_unlocked(self, grants: Sequence[Grant]) -> set[str]:

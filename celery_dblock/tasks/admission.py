@@ -14,7 +14,7 @@ from ..locks.errors import LockHeld, StoreUnavailable
 from ..locks.lease import Lease
 from ..locks.records import Claim, Holders, Row, describe_refusal
 from . import delivery, unique
-from .apps import app_locker
+from .apps import acquirer_of
 from .endings import TurnedAway
 from .line import LONGEST_STAY, Place
 from .postponing import is_broadcast
@@ -41,7 +41,7 @@ class Admission:
         self._in_worker = request is not None and not request.is_eager
         self._notes = delivery.Notes.take_from(request) if request else delivery.Notes()
         self._twins = Twins(task, request, self._notes)
-        self._locker = app_locker(task.app)
+        self._acquirer = acquirer_of(task.app)
         self._arrived_at = monotonic()
         self._verdicts: dict[tuple[str, int], bool] = {}
 
@@ -51,12 +51,12 @@ class Admission:
 
     def admit(self, args: Any, kwargs: Any) -> Lease:
         self._tag = self._spec.tag(self._task, args, kwargs)
-        if not self._in_worker and (held := self._locker._reentered(self._tag)):
+        if not self._in_worker and (held := self._acquirer.reentered(self._tag)):
             if self._options.on_lost == "stop":
                 held.check()
             return held
         lease = self._contend_in_worker() if self._in_worker else self._contend_here()
-        self._locker._enter(lease)
+        self._acquirer.enter(lease)
         return lease
 
     def _contend_in_worker(self) -> Lease:
@@ -84,7 +84,7 @@ class Admission:
 
     def _send_receipt(self) -> None:
         if number := self._request.get(delivery.RECEIPT_HEADER):
-            self._locker.send_receipt(number)
+            self._acquirer.send_receipt(number)
 
     def _contend(self) -> Lease | float:
         """The lease, or how long to stay away. Raises if this copy is not to run at all."""
@@ -93,14 +93,15 @@ class Admission:
             self._twins.yield_if_done()
         if notes.is_waiter:
             self._stand_as_newest("own_task")
-        place = Place(self._locker, self._claim(), notes) if policy == "queue" else None
+        claim, wait = self._claim(), self._options.wait
+        place = Place(self._acquirer, claim, notes) if policy == "queue" else None
         if place and not place.is_next():
             outcome: Lease | Holders = place.holders
             self._twins.notice(place.holders)
-        elif place:
-            outcome = self._take(self._options.wait, place.stays_for, LONGEST_STAY)
+        elif place and notes.ticket:  # if newcomers stayed too, a burst would fill every slot
+            outcome = self._take(claim, wait, place.stays_for, LONGEST_STAY)
         else:
-            outcome = self._take(self._options.wait, self._is_about_to_end)
+            outcome = self._take(claim, wait, self._is_about_to_end)
         if isinstance(outcome, Lease):
             if place:
                 place.leave()
@@ -108,7 +109,7 @@ class Admission:
             if policy == "coalesce" and not notes.is_waiter:
                 self._stand_as_newest("anybody")
             if self._options.unique:
-                self._taken += unique.hold_while_running(self._locker, self._claim(), self._request)
+                self._taken += unique.hold_while_running(self._acquirer, claim, self._request)
             return outcome
 
         if place:
@@ -129,39 +130,43 @@ class Admission:
 
     def _contend_here(self) -> Lease:
         """A direct or eager call has no broker to wait in, so it waits where it is."""
-        outcome = self._take(self._options.wait, self._includes_predecessor)
-        waits_its_turn = self._request and self._options.on_conflict in ("queue", "coalesce")
+        claim = self._claim()
+        outcome = self._take(claim, self._options.wait, self._includes_predecessor)
+        waits_its_turn = self._request and self._options.runs_later
         while not isinstance(outcome, Lease):
             if not waits_its_turn and not self._includes_predecessor(outcome):
                 self._refuse(outcome)
             # A lease that this very process keeps would never end; the ttl bounds that wait.
             endless = not waits_its_turn or any(row.pid == os.getpid() for row in outcome)
-            if self.waited > (self._claim().ttl if endless else inf):
+            if self.waited > (claim.ttl if endless else inf):
                 self._refuse(outcome)
-            outcome = self._take(_LOOK_AWAY, self._includes_predecessor)
+            outcome = self._take(self._claim(), _LOOK_AWAY, self._includes_predecessor)
         return outcome
 
     def _take(
-        self, wait: float, is_brief: Callable[[Holders], bool], stay: float = _HANDOVER
+        self,
+        claim: Claim,
+        wait: float,
+        is_brief: Callable[[Holders], bool],
+        stay: float = _HANDOVER,
     ) -> Lease | Holders:
         def worth_waiting(holders: Holders) -> bool:
             self._twins.notice(holders)
             return bool(wait) or is_brief(holders)
 
-        outcome = self._locker._acquire(self._claim(), max(wait, stay), worth_waiting)
+        outcome = self._acquirer.acquire(claim, max(wait, stay), worth_waiting)
         if isinstance(outcome, Lease):
             self._taken.append(outcome)
         return outcome
 
     def _claim(self) -> Claim:
-        request, options = self._request, self._options
-        notes = self._notes
+        request, options, notes = self._request, self._options, self._notes
         resumes = request and (request.retries or notes.redelivered or notes.setbacks)
-        return self._locker._claim(
+        return self._acquirer.claim(
             keys.make(self._tag, keys.LOCK, 0),
             self._tag,
-            options.ttl or self._locker.settings.ttl,
-            task_id=str(request.id) if request else self._locker._current_task()[0],
+            options.ttl or self._acquirer.settings.ttl,
+            task_id=str(request.id) if request else self._acquirer.current_task()[0],
             task_name=self._task.name,
             limit=options.limit,
             min_hold=options.min_hold,
@@ -185,7 +190,7 @@ class Admission:
 
     def _stand_as_newest(self, displaces: str) -> None:
         """The newest trigger answers for all before it, so no later one relies on a lost copy."""
-        claim = self._locker._claim(
+        claim = self._acquirer.claim(
             keys.make(self._tag, keys.NEWEST, keys.digest(self._task.name)),
             self._tag,
             _NEWEST_TTL,
@@ -194,7 +199,7 @@ class Admission:
             task_name=self._task.name,
             displaces=displaces,
         )
-        newer = self._locker._acquire(claim)
+        newer = self._acquirer.acquire(claim)
         if not isinstance(newer, Lease):
             reason = f"{self._tag!r} will be run by the newer copy {newer[0].task_id!r}"
             self._report(newer, "skipped", logging.INFO, reason)

@@ -12,7 +12,7 @@ from collections.abc import MutableMapping
 from kombu.utils.functional import LRUCache
 
 from ..locks import keys
-from ..locks.locker import Locker
+from ..locks.acquirer import Acquirer
 from ..locks.records import MICROSECONDS, Claim, Holders
 from ..locks.store import Store
 from .delivery import Notes
@@ -35,14 +35,13 @@ def note_run_time(key: str, seconds: float) -> None:
 
 
 class Place:
-    def __init__(self, locker: Locker, claim: Claim, notes: Notes) -> None:
-        self._locker = locker
+    def __init__(self, acquirer: Acquirer, claim: Claim, notes: Notes) -> None:
+        self._acquirer = acquirer
         self._claim = claim
         self._notes = notes
         self._is_marked = False
-        custody = locker._custody
-        self._line = custody.ask(Store.line, self._key(notes.ticket or "~"))
-        self.holders: Holders = custody.ask(Store.holders, claim.key) if self._line.ahead else []
+        self._line = acquirer.custody.ask(Store.line, self._key(notes.ticket or "~"), claim.key)
+        self.holders = self._line.holders
         self._free = claim.limit - len(self.holders)
 
     def is_next(self) -> bool:
@@ -53,7 +52,7 @@ class Place:
         soon = any(max(row.age, row.cooldown_left) < _BRIEF for row in holders)
         stays = soon and self._is_at_front()
         # Now, not once it has been passed: the lock would stand idle while it crossed the broker.
-        if stays and self._notes.ticket and not self._is_marked:
+        if stays and not self._is_marked:
             self._is_marked = True
             self._keep(LONGEST_STAY, _LEAST_GRACE)
         return stays
@@ -61,7 +60,7 @@ class Place:
     def leave(self) -> None:
         if self._notes.ticket:
             key = self._key(self._notes.ticket)
-            self._locker._custody.tell(Store.end_reservation, key, self._claim.task_id)
+            self._acquirer.custody.tell(Store.end_reservation, key, self._claim.task_id)
 
     def wait(self, holders: Holders) -> float:
         """Join the line, or stay in it. Returns how long to sleep."""
@@ -84,8 +83,8 @@ class Place:
     def _keep(self, seconds: float, grace: float) -> None:
         notes = self._notes
         notes.ticket = notes.ticket or f"{self._line.now:017}{os.urandom(4).hex()}"
-        self._locker._acquire(
-            self._locker._claim(
+        self._acquirer.acquire(
+            self._acquirer.claim(
                 self._key(notes.ticket),
                 self._claim.tag,
                 seconds + grace,

@@ -26,8 +26,12 @@ class Options:
     unique: bool = False
 
     @property
+    def runs_later(self) -> bool:
+        return self.on_conflict in ("queue", "coalesce")
+
+    @property
     def may_wait(self) -> bool:
-        return bool(self.wait) or self.on_conflict in ("queue", "coalesce")
+        return bool(self.wait) or self.runs_later
 
     @classmethod
     def check(cls, given: Mapping[str, Any], prefix: str = "") -> "Options":

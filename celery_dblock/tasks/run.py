@@ -1,7 +1,6 @@
 """One execution of a locked task, from its arrival to the release of all that it took."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -18,22 +17,14 @@ from ..locks.lease import Lease
 from ..locks.store import Store
 from . import line, unique
 from .admission import Admission
-from .delivery import ignores_result
 from .spec import DECLARATION, Spec, is_locked
+from .started import store_started
 from .stopping import Stopper
 from .succession import must_announce_finish
 
 logger = logging.getLogger("celery_dblock")
 
-_TRACKS_START = "_dblock_tracks_start"
-
 _runs: ContextVar[tuple["Run", ...]] = ContextVar("runs", default=())
-
-
-def track_start_after_lock(task: Any) -> None:
-    """Celery would write STARTED at each look at the lock, even over a twin's result."""
-    if task.track_started:
-        vars(task).update({"track_started": False, _TRACKS_START: True})
 
 
 def current_lease() -> Lease:
@@ -58,8 +49,8 @@ class Run:
         self.begun = True
         admission = Admission(self.task, self.request, spec, self._taken)
         self.lease = lease = admission.admit(args, kwargs)
-        if self.request and vars(self.task).get(_TRACKS_START):
-            self._store_started()
+        if self.request:
+            store_started(self.task, self.request)
         stops = spec.options.on_lost == "stop"
         call = partial(body, *args, **kwargs)
         try:
@@ -84,20 +75,13 @@ class Run:
 
     def end(self) -> None:
         """Idempotent, since no single hook of Celery's covers every ending."""
-        in_worker = self.request is not None and not self.request.is_eager
         for lease in self._taken:
-            lease._end(wait=not in_worker)
+            lease._end(wait=self.request is None or self.request.is_eager)
         if self.lease and self._acquired_at:
             held, self._acquired_at = monotonic() - self._acquired_at, None
-            if self.lease.lost:
+            if lost := self.lease.lost:
                 logger.warning("Task %s lost its lock on %r", self.task.name, self.lease.tag)
-            self._signal(signals.lock_lost if self.lease.lost else signals.lock_released, held=held)
-
-    def _store_started(self) -> None:
-        request = self.request
-        if not request.is_eager and not ignores_result(self.task, request):
-            where = {"pid": os.getpid(), "hostname": request.hostname}
-            self.task.backend.store_result(request.id, where, states.STARTED, request=request)
+            self._signal(signals.lock_lost if lost else signals.lock_released, held=held)
 
     def _announce_finish(self, spec: Spec) -> None:
         options = spec.options

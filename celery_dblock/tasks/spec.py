@@ -21,8 +21,9 @@ class Spec:
     def tag(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         try:
             return self._tagger(task.name, args, kwargs)
-        except ConfigurationError as error:
-            raise ConfigurationError(f"{task.name}: {error}") from None
+        except ConfigurationError:
+            with naming(task.name):  # only now, since this is on every task's path
+                raise
 
 
 def is_locked(task: object) -> bool:

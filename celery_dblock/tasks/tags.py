@@ -1,23 +1,19 @@
 """Renders a call's tag, alike in every process and however the call was spelled."""
 
 import inspect
-import re
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from string import Formatter
 from typing import Any
 
 from ..locks.errors import ConfigurationError
 from ..locks.values import valid_tag
-from .arguments import as_text, digest_of
+from .arguments import digest_of
 from .options import Options
 from .settings import suggest
+from .templates import ADDRESS, Template, unstable
 
-_ADDRESS = re.compile(r"<[^\n]* at 0x[0-9a-fA-F]+")
-_FIELD_ROOT = re.compile(r"[^.\[]*")
-_FIELD_STEP = re.compile(r"\.([^.\[]+)|\[([^\]]+)\]")
 _Parameter = inspect.Parameter
 
 
@@ -45,27 +41,15 @@ class Tagger:
             tag = valid_tag(f"{tag}:{digest_of(call.arguments, defaults)}")
         return tag
 
-    def _from_template(self, template: str) -> Callable[[inspect.BoundArguments], str]:
-        known = list(self._signature.parameters)
-        for field in _fields(valid_tag(template)):
-            root = _FIELD_ROOT.findall(field)[0]
-            if root not in known:
-                hint = suggest(root, known) if known else "it has none"
+    def _from_template(self, text: str) -> Callable[[inspect.BoundArguments], str]:
+        template, known = Template(valid_tag(text)), list(self._signature.parameters)
+        for field in template.fields:
+            if field.parameter not in known:
+                hint = suggest(field.parameter, known) if known else "it has none"
                 raise ConfigurationError(
-                    f"{{{field}}} in the tag {template!r} names no parameter of the task; {hint}"
+                    f"{{{field.name}}} in the tag {text!r} names no parameter of the task; {hint}"
                 )
-
-        def render(call: inspect.BoundArguments) -> str:
-            try:
-                return _FORMATTER.vformat(template, (), call.arguments)
-            except ConfigurationError:
-                raise
-            except (LookupError, AttributeError, TypeError, ValueError) as error:
-                raise ConfigurationError(
-                    f"the tag {template!r} does not fit the arguments: {error!r}"
-                ) from None
-
-        return render
+        return lambda call: template.render(call.arguments)
 
     def _from_callable(
         self, make: Callable[..., str]
@@ -94,10 +78,10 @@ class Tagger:
                 tag = make(**{name: call.arguments[name] for name in names}, **extra)
             else:
                 tag = make(*call.args, **call.kwargs)
-            if isinstance(tag, str) and (address := _ADDRESS.search(tag)):
+            if isinstance(tag, str) and (address := ADDRESS.search(tag)):
                 texts = (value for value in call.arguments.values() if isinstance(value, str))
                 if not any(address[0][-12:] in text for text in texts):
-                    raise _unstable("the callable's result")
+                    raise unstable("the callable's result")
             return tag
 
         return render
@@ -121,55 +105,6 @@ class Tagger:
             if isinstance(arguments.get(name), dict):
                 with suppress(ValueError):
                     arguments[name] = model.model_validate(arguments[name])
-
-
-class _StableFormatter(Formatter):
-    def get_field(self, field_name: str, args: Any, kwargs: Any) -> tuple[Any, str]:
-        """``{order.id}`` and ``{order[id]}`` both work, on a dict and on an object."""
-        root = _FIELD_ROOT.findall(field_name)[0]
-        value = kwargs[root]
-        for attribute, item in _FIELD_STEP.findall(field_name):
-            step = attribute or item
-            if isinstance(value, Mapping):
-                value = value[step if step in value or not step.isdecimal() else int(step)]
-            elif step.isdecimal():
-                value = value[int(step)]
-            else:
-                value = getattr(value, step)
-        if isinstance(value, list | tuple | set | frozenset | Mapping):
-            return as_text(value), root
-        if type(value) not in (str, int) and _ADDRESS.search(format(value)):
-            raise _unstable(f"{{{field_name}}}")
-        return value, root
-
-    def convert_field(self, value: Any, conversion: str | None) -> Any:
-        converted = super().convert_field(value, conversion)
-        if conversion and not isinstance(value, str) and _ADDRESS.search(converted):
-            raise _unstable(f"a field with !{conversion}")
-        return converted
-
-
-_FORMATTER = _StableFormatter()
-
-
-def _unstable(what: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"{what} puts an object's address in the tag, which differs between processes; "
-        f"use something that identifies the object, such as its id"
-    )
-
-
-def _fields(template: str) -> Iterator[str]:
-    try:
-        parts = list(_FORMATTER.parse(template))
-    except ValueError as error:
-        raise ConfigurationError(
-            f"the tag {template!r} is not a template ({error}); double a brace to keep it"
-        ) from None
-    for _, field, spec, _ in parts:
-        if field is not None:
-            yield field
-            yield from _fields(spec or "")
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:

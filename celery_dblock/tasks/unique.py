@@ -17,7 +17,7 @@ from ..locks.errors import DBLockError, StoreUnavailable
 from ..locks.lease import Lease
 from ..locks.records import Claim
 from ..locks.store import Store
-from .apps import AppLocker, app_locker
+from .apps import AppAcquirer, acquirer_of
 from .succession import has_finished
 
 logger = logging.getLogger("celery_dblock")
@@ -27,24 +27,24 @@ _HEADER = "dblock_reservation"
 _AWAITED = ("task_id", "link", "link_error", "chain", "chord", "group_id", "parent_id")
 # After a failure, sends go out unchecked for a while, and do not each wait for a timeout.
 _RESPITE = 5.0
-_down_until: WeakKeyDictionary[AppLocker, float] = WeakKeyDictionary()
+_down_until: WeakKeyDictionary[AppAcquirer, float] = WeakKeyDictionary()
 
 
 def send(task: Any, tag: str, options: dict[str, Any], publish: Callable[..., Any]) -> Any:
-    locker = app_locker(task.app)
+    acquirer = acquirer_of(task.app)
     key = _key(task.name, tag)
     awaited = any(options.get(name) for name in _AWAITED)
     task_id = options.get("task_id") or uuid()
     outcome = None
-    if monotonic() > _down_until.get(locker, 0):
+    if monotonic() > _down_until.get(acquirer, 0):
         began = monotonic()
         try:
             outcome = _reserve(
-                locker, task, key, tag, str(task_id), _lifetime(locker, task, options)
+                acquirer, task, key, tag, str(task_id), _lifetime(acquirer, task, options)
             )
         except StoreUnavailable as error:
             logger.warning("Sending %s without checking for a duplicate: %s", task.name, error)
-            _down_until[locker] = monotonic() + min(_RESPITE, 5 * (monotonic() - began))
+            _down_until[acquirer] = monotonic() + min(_RESPITE, 5 * (monotonic() - began))
     if isinstance(outcome, str) and not awaited:
         return task.AsyncResult(outcome)
     headers = {**(options.get("headers") or {}), _HEADER: key}
@@ -56,11 +56,18 @@ def send(task: Any, tag: str, options: dict[str, Any], publish: Callable[..., An
         raise
 
 
-def hold_while_running(locker: AppLocker, lock: Claim, request: Any) -> list[Lease]:
+def hold_while_running(acquirer: AppAcquirer, lock: Claim, request: Any) -> list[Lease]:
     """From here on the reservation is a lease, and ends with the run however that ends."""
     key = request.get(_HEADER) or _key(lock.task_name, lock.tag)
-    claim = lock._replace(key=key, min_hold=0, displaces="own_task", stops_holder=False)
-    outcome = locker._acquire(claim)
+    claim = acquirer.claim(
+        key,
+        lock.tag,
+        lock.ttl,
+        task_id=lock.task_id,
+        task_name=lock.task_name,
+        displaces="own_task",
+    )
+    outcome = acquirer.acquire(claim)
     return [outcome] if isinstance(outcome, Lease) else []
 
 
@@ -68,28 +75,28 @@ def end(task: Any, request: Any, *, wait: bool) -> None:
     """For a copy that ends without having run."""
     if key := request.get(_HEADER):
         with suppress(DBLockError):
-            custody = app_locker(task.app)._custody
+            custody = acquirer_of(task.app).custody
             (custody.ask if wait else custody.tell)(Store.end_reservation, key, str(request.id))
 
 
 def _reserve(
-    locker: AppLocker, task: Any, key: str, tag: str, task_id: str, ttl: float
+    acquirer: AppAcquirer, task: Any, key: str, tag: str, task_id: str, ttl: float
 ) -> Lease | str:
     """The reservation, or the id of the copy that has it."""
     running = get_current_worker_task()
     sender_id = running.request.id if running else None
     displaces = "own_task" if task_id == sender_id else "nobody"  # a retry inherits it
     while True:
-        claim = locker._claim(
+        claim = acquirer.claim(
             key, tag, ttl, renew=False, task_id=task_id, task_name=task.name, displaces=displaces
         )
-        outcome = locker._acquire(claim)
+        outcome = acquirer.acquire(claim)
         if isinstance(outcome, Lease):
             return outcome
         (holder,) = outcome
         if not (holder.finishing or holder.task_id == sender_id or has_finished(holder, task)):
             return holder.task_id
-        locker._custody.ask(Store.end_reservation, key, holder.task_id)
+        acquirer.custody.ask(Store.end_reservation, key, holder.task_id)
 
 
 def _key(task_name: str, tag: str) -> str:
@@ -97,9 +104,9 @@ def _key(task_name: str, tag: str) -> str:
     return keys.make(tag, keys.UNIQUE, keys.digest(task_name))
 
 
-def _lifetime(locker: AppLocker, task: Any, options: dict[str, Any]) -> float:
+def _lifetime(acquirer: AppAcquirer, task: Any, options: dict[str, Any]) -> float:
     start = _seconds_until(task, options.get("countdown") or options.get("eta") or 0)
-    lifetime = max(start, 0) + locker.settings.unique_ttl
+    lifetime = max(start, 0) + acquirer.settings.unique_ttl
     expires = options.get("expires", task.expires)
     return lifetime if expires is None else max(min(lifetime, _seconds_until(task, expires)), 1e-3)
 

@@ -10,13 +10,13 @@ from celery.signals import task_revoked, worker_init, worker_process_init
 
 from ..locks.errors import ConfigurationError
 from . import unique
-from .apps import AppLocker, app_locker
+from .apps import AppAcquirer, acquirer_of
 from .endings import omit_their_tracebacks
 from .request import receive_receipt
-from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spares import keep_spares
 from .spec import is_locked, spec_of
+from .started import track_start_after_lock
 from .stopping import install_signal_handler
 
 
@@ -33,15 +33,15 @@ def _prepare(worker: Any) -> None:
     reject_misspelled(app.conf)
     if not _prepare_tasks(app) and not app.conf.get("dblock_url"):
         return
-    locker = app_locker(app)
-    if locker._database.in_memory:
+    acquirer = acquirer_of(app)
+    if acquirer.database.in_memory:
         if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool):
             raise ConfigurationError(
                 "each pool process would have an in-memory SQLite database of its own, and "
                 "nothing would be locked; point dblock_url at a file or a server"
             )
-    elif os.name == "posix" and not locker.keeper:
-        _start_keeper(worker, locker)
+    elif os.name == "posix" and not acquirer.keeper:
+        _start_keeper(worker, acquirer)
 
 
 def _prepare_tasks(app: Any) -> bool:
@@ -56,19 +56,19 @@ def _prepare_tasks(app: Any) -> bool:
     return bool(locked)
 
 
-def _start_keeper(worker: Any, locker: AppLocker) -> None:
+def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
     from ..keeper.supervisor import Supervisor
 
-    settings = locker.settings
+    settings = acquirer.settings
     supervisor = Supervisor(
-        locker._database.engine.url,
+        acquirer.database.engine.url,
         settings.table,
         settings.create_table,
         settings.engine_options,
         on_relay=receive_receipt,
     )
     worker.app.conf[KEEPER_SETTING] = supervisor.address
-    locker.use_keeper(supervisor.address)
+    acquirer.use_keeper(supervisor.address)
     start = worker.start
 
     def start_then_retire() -> None:
@@ -78,7 +78,7 @@ def _start_keeper(worker: Any, locker: AppLocker) -> None:
             # A worker on a thread, as in tests, ends long before its process.
             if threading.current_thread() is not threading.main_thread():
                 worker.app.conf[KEEPER_SETTING] = None
-                locker.use_keeper(None)
+                acquirer.use_keeper(None)
                 supervisor.retire()
 
     worker.start = start_then_retire

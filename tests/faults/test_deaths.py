@@ -87,7 +87,7 @@ def test_a_vanished_hosts_lock_is_free_within_its_ttl(deploy):
     setup = deploy({"ttl": 3})
     start_job(setup, seconds=100)
     setup.workers[0].destroy()
-    (row,) = setup.locker._taken_rows("lock")
+    (row,) = setup.locker._acquirer.taken_rows("lock")
     assert row.expires_at - row.now <= 3_000_000
     assert setup.locker.try_acquire("job:k", wait=10)
 

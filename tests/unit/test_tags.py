@@ -41,6 +41,7 @@ class Point:
 
 def test_a_template_sees_bound_arguments_with_defaults():
     assert tag("{a}-{b:03}-{{x}}", 1) == tag("{a}-{b:03}-{{x}}", b=2, a=1) == "1-002-{x}"
+    assert tag("}}{a!r:>{b}}{{", "x", 5) == "}}{a!r:>{b}}{{".format(a="x", b=5)
     assert tag("{a.id}{a[id]}{b[0]}{more[k]}", {"id": 7}, [8], k=9) == "7789"
     assert tag("{a}", (1, {"y": 1, "x": 2})) == tag("{a}", [1, {"x": 2, "y": 1}])
     assert tag("{a}", {"p", "q", "r"}) == tag("{a}", {"r", "q", "p"})

@@ -38,6 +38,14 @@ def test_waiters_hold_up_no_other_tag_and_keep_their_queue_and_priority(deploy, 
     assert {event.priority for event in setup.journal.events("start")} == {3}
 
 
+def test_a_burst_of_short_tasks_does_not_fill_the_slots_that_another_tag_needs(deploy):
+    setup = deploy(QUEUE, concurrency=2)
+    for _ in range(200):
+        setup.job.delay(seconds=0.05)
+    assert setup.job.delay(key="other").get(60) == "other"
+    assert setup.journal.count("end") < 100
+
+
 def test_a_waiter_is_not_lost_when_rabbitmq_refuses_its_waiting_room(deploy):
     setup = deploy(QUEUE, broker="rabbitmq")
     with setup.app.connection() as connection:

@@ -18,7 +18,7 @@ UNIQUE = {"unique": True}
 
 
 def reservations(setup):
-    return setup.locker._taken_rows(keys.UNIQUE)
+    return setup.locker._acquirer.taken_rows(keys.UNIQUE)
 
 
 def published(setup):
