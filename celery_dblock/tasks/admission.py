@@ -18,6 +18,7 @@ from .apps import acquirer_of
 from .endings import TurnedAway
 from .line import LONGEST_STAY, Place
 from .postponing import is_broadcast
+from .request import is_terminating
 from .spec import Spec
 from .succession import is_predecessor
 from .twins import Twins
@@ -71,6 +72,8 @@ class Admission:
                 self._notes.setbacks += 1
                 backoff = min(2.0 ** min(self._notes.setbacks - 2, 8), _LONGEST_BACKOFF)
                 outcome = backoff * random.uniform(0.7, 1)
+            if self._request.get(delivery.RECEIPT_HEADER) and is_terminating():
+                raise TurnedAway("the worker is giving its message back")
             if isinstance(outcome, Lease):
                 self._send_receipt()
                 return outcome

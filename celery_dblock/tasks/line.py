@@ -19,7 +19,7 @@ from .delivery import Notes
 
 _BRIEF = 0.15  # a holder this young may well be about to end
 LONGEST_STAY = 0.4  # in a worker slot, through a few such holders
-_LONGEST_SLEEP_AT_FRONT = 1.0
+_LONGEST_SLEEP_PER_TURN = 1.0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.01, 60.0
 _SHORTEST_PACE = 0.02  # about what a hand-over through the broker takes
 _SHARE_SLEPT = 0.8
@@ -100,14 +100,17 @@ class Place:
         turns = self._line.ahead / self._claim.limit
         if turns < 1:
             soonest = min((row.cooldown_left or row.age / 4 for row in holders), default=0)
-            return min(max(soonest, _SHORTEST_SLEEP), _LONGEST_SLEEP_AT_FRONT)
+            return min(max(soonest, _SHORTEST_SLEEP), _LONGEST_SLEEP_PER_TURN)
         # From run times alone. The line's own speed would confirm any pace that it had slept by.
         age = max((row.age for row in holders), default=0)
         pace = _run_times.get(keys.family(self._claim.key)) or age
         pace = max(pace, self._claim.min_hold, _SHORTEST_PACE)
         expected = (turns - 0.3) * pace + max(0, age - pace) / 2
+        # A long run says little of those behind it, and a sleeper cannot be woken.
+        by_place = turns * max(_LONGEST_SLEEP_PER_TURN, self._claim.min_hold)
         # Sleeps grow by steps, so that a wrong guess costs no more than twice the wait so far.
-        return min(_SHARE_SLEPT * expected, 2 + 2 * self._notes.waited_ms / 1000, _LONGEST_SLEEP)
+        by_wait = 2 + 2 * self._notes.waited_ms / 1000
+        return min(_SHARE_SLEPT * expected, by_place, by_wait, _LONGEST_SLEEP)
 
     def _key(self, ticket: str) -> str:
         return keys.make(self._claim.tag, keys.LINE, ticket)

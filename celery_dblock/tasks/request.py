@@ -10,6 +10,7 @@ import threading
 from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 from celery.exceptions import WorkerLostError
@@ -31,6 +32,16 @@ def receive_receipt(number: int) -> None:
         request._acknowledge_now()
 
 
+def is_terminating() -> bool:
+    """In a cold shutdown, whatever has no receipt yet goes back to the broker."""
+    exit_code = _worker_state().should_terminate
+    return exit_code is not None and exit_code is not False
+
+
+def _worker_state() -> Any:
+    return import_module("celery.worker.state")  # only workers need this module
+
+
 def _keep_loop_awake(number: int, rounds_to_go: int = 2) -> None:
     """Before kombu 5.7, the event loop sleeps through what another thread asks of it."""
     if rounds_to_go and (loop := get_event_loop()):
@@ -48,6 +59,7 @@ def request_class(base: Any) -> type:
     class LockedRequest(base):  # type: ignore[misc]
         _knows_locks = True
         _receipt = 0
+        _is_cancelled = False
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
@@ -61,7 +73,7 @@ def request_class(base: Any) -> type:
             if not task.acks_late and (notes or spec_of(task).options.may_wait):
                 # On the instance, since Celery's subclass has these two and skips super().
                 self.execute_using_pool = partial(self._with_receipt, self.execute_using_pool)  # type: ignore[has-type]
-                self.on_success = partial(self._after_receipt, self.on_success)  # type: ignore[has-type]
+                self.on_success = partial(self._on_return, self.on_success)  # type: ignore[has-type]
             serializer = registry.type_to_name.get(self.content_type)
             if serializer != task.serializer:
                 headers[SERIALIZER_HEADER] = serializer
@@ -71,9 +83,13 @@ def request_class(base: Any) -> type:
             _awaiting_receipt[self._receipt] = self
             return execute(*args, **kwargs)
 
-        def _after_receipt(self, ending: Any, *args: Any, **kwargs: Any) -> Any:
-            receive_receipt(self._receipt)
-            return ending(*args, **kwargs)
+        def _on_return(self, on_success: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._goes_back():
+                receive_receipt(self._receipt)
+            return on_success(*args, **kwargs)
+
+        def _goes_back(self) -> bool:
+            return self._receipt in _awaiting_receipt and (self._is_cancelled or is_terminating())
 
         def _acknowledge_now(self) -> None:
             super().acknowledge()
@@ -88,7 +104,16 @@ def request_class(base: Any) -> type:
             return super().on_accepted(*args, **kwargs)
 
         def _announce_revoked(self, *args: Any, **kwargs: Any) -> Any:
-            return self._after_receipt(super()._announce_revoked, *args, **kwargs)
+            receive_receipt(self._receipt)
+            return super()._announce_revoked(*args, **kwargs)
+
+        def cancel(self, *args: Any, **kwargs: Any) -> None:
+            self._is_cancelled = True
+            try:
+                super().cancel(*args, **kwargs)
+            except NotImplementedError:  # the solo pool's, which would fail the waiter
+                if not self._goes_back():
+                    raise
 
         def on_timeout(self, soft: bool, timeout: float) -> Any:
             if not soft:
@@ -98,14 +123,15 @@ def request_class(base: Any) -> type:
         def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
             if issubclass(exc_info.type, Skipped):
                 self.send_event("task-revoked", terminated=False, signum=None, expired=False)
+            if self._goes_back():
+                return _worker_state().task_ready(self)
             # Only once, in case it is this message that kills its process.
             may_return = not self.delivery_info["redelivered"]
-            lost = issubclass(exc_info.type, WorkerLostError)
+            lost = issubclass(exc_info.type, WorkerLostError | SystemExit)
             if lost and may_return and _awaiting_receipt.pop(self._receipt, None):
-                from celery.worker.state import task_ready  # only workers need this module
-
-                task_ready(self)
+                _worker_state().task_ready(self)
                 return self.reject(requeue=True)
-            return self._after_receipt(super().on_failure, exc_info, *args, **kwargs)
+            receive_receipt(self._receipt)
+            return super().on_failure(exc_info, *args, **kwargs)
 
     return LockedRequest

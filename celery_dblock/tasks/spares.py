@@ -10,7 +10,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
-from time import time
+from time import monotonic, time
 from typing import Any
 
 from kombu.transport import virtual
@@ -22,7 +22,7 @@ logger = logging.getLogger("celery_dblock")
 
 _FAR_AHEAD = 1e10  # a spare's date, less this, is when to look for its message
 _CHECK_AFTER = 1 / 10  # of the visibility timeout
-_MOST_CHECKED = 25  # at a time, since each is a search of its queue
+_MOST_CHECKED, _LONGEST_CHECK = 100, 0.05  # at a time, since each is a search of its queue
 
 
 def keep_spares(app: Any) -> None:
@@ -33,6 +33,7 @@ def keep_spares(app: Any) -> None:
 def watch_purges() -> None:
     """In every process, or a purged waiter would pass for a lost one."""
     _extend(virtual.Channel, "queue_purge", _purge)
+    _extend(virtual.Channel, "queue_delete", _purge)
 
 
 @cache
@@ -75,19 +76,22 @@ def _restore(
 def _restore_overdue(original: Any, qos: Any, *args: Any, **kwargs: Any) -> Any:
     channel = qos.channel
     try:
-        spares = _Spares(channel)
+        spares, stop_at = _Spares(channel), monotonic() + _LONGEST_CHECK
         for tag, queue, message in spares.due_by(time(), _MOST_CHECKED):
             spares.date(tag, _next_check(channel) if spares.is_queued(queue, message) else time())
+            if monotonic() > stop_at:
+                break
     except channel.ResponseError as error:
         logger.warning("Cannot look for waiters that a killed worker was fetching: %s", error)
     return original(qos, *args, **kwargs)
 
 
-def _purge(original: Any, channel: Any, queue: str, **options: Any) -> Any:
-    count = original(channel, queue, **options)
-    if getattr(channel, "ack_emulation", False):
-        for tag, its_queue, _ in _Spares(channel).due_by(_FAR_AHEAD):
-            if its_queue == queue:
+def _purge(original: Any, channel: Any, queue: str, *args: Any, **options: Any) -> Any:
+    count = original(channel, queue, *args, **options)
+    if getattr(channel, "ack_emulation", False) and queue not in channel.auto_delete_queues:
+        spares = _Spares(channel)
+        for tag, its_queue, message in spares.due_by(_FAR_AHEAD):
+            if its_queue == queue and not spares.is_queued(queue, message):
                 channel.qos._remove_from_indices(tag).execute()
     return count
 
@@ -130,7 +134,7 @@ class _Spares:
 
     def is_queued(self, queue: str, message: Any) -> bool:
         key = self._prefix + _list_of(self._channel, queue, message)
-        return self._client.lpos(key, dumps(message)) is not None
+        return self._client.lpos(key, dumps(message), rank=-1) is not None
 
     def date(self, tag: bytes, moment: float) -> None:
         self._client.zadd(self._index, {tag: moment}, xx=True)

@@ -33,6 +33,7 @@ def _prepare(worker: Any) -> None:
     reject_misspelled(app.conf)
     if not _prepare_tasks(app) and not app.conf.get("dblock_url"):
         return
+    _send_last_acknowledgements(worker)
     acquirer = acquirer_of(app)
     if acquirer.database.in_memory:
         if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool):
@@ -54,6 +55,18 @@ def _prepare_tasks(app: Any) -> bool:
         keep_spares(app)
         omit_their_tracebacks()
     return bool(locked)
+
+
+def _send_last_acknowledgements(worker: Any) -> None:
+    """With no event loop, Celery 5.3 drops those of a warm shutdown, and the waiter runs again."""
+    on_stopped = worker.on_stopped
+
+    def acknowledge_then_close() -> None:
+        if worker.consumer:
+            worker.consumer.perform_pending_operations()
+        on_stopped()
+
+    worker.on_stopped = acknowledge_then_close
 
 
 def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:

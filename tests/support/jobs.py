@@ -85,6 +85,9 @@ def build(plan):
 
 def _hooks(journal, linger, broken):
     class Hooks(Task):
+        def before_start(self, *_):
+            journal.write("arrived")
+
         def on_success(self, *_):
             time.sleep(linger)
 

@@ -98,7 +98,7 @@ def test_a_waiter_is_not_multiplied_by_an_exchange_that_feeds_several_queues(dep
     lease = setup.locker.try_acquire("job:k")
     setup.job.apply_async(queue=f"{name}.{exchange}")
     wait_until(lambda: any("received" in worker.logs() for worker in setup.workers))
-    assert stays_true(lambda: not setup.journal.events(), 1)
+    assert stays_true(lambda: not setup.journal.events("start"), 1)
     lease.release()
     setup.journal.wait("end", 2)
     assert stays_true(lambda: len(setup.journal.events("start")) == 2, 2)

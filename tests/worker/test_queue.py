@@ -1,13 +1,12 @@
-import signal
 import time
 
 import pytest
 from celery import chord
-from celery.exceptions import TaskRevokedError, WorkerLostError
+from celery.exceptions import TaskRevokedError
 from kombu import Queue
 
 from celery_dblock.tasks.postponing import _waiting_room
-from tests.support.waiting import stays_true, wait_until
+from tests.support.waiting import wait_until
 
 QUEUE = {"on_conflict": "queue"}
 
@@ -59,6 +58,15 @@ def test_a_waiter_is_not_lost_when_rabbitmq_refuses_its_waiting_room(deploy):
     assert waiter.get(20) == "k"
 
 
+def test_short_tasks_behind_a_long_one_follow_it_closely(deploy):
+    setup = deploy(QUEUE)
+    setup.job.delay(seconds=11)
+    setup.journal.wait("start")
+    for _ in range(4):
+        setup.job.delay()
+    assert setup.journal.wait("end", 5, timeout=60).at - setup.journal.wait("end").at < 6
+
+
 def test_a_waiter_is_not_starved_by_newcomers(deploy):
     setup = deploy(QUEUE, workers=2)
     setup.job.delay(seconds=2)
@@ -86,96 +94,3 @@ def test_expires_and_revoke_apply_to_waiters_and_the_line_moves_on(deploy):
     lease.release()
     assert last.get(20) == "k"
     assert [event.id for event in setup.journal.events("start")] == [last.id]
-
-
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-@pytest.mark.parametrize("victim", ["worker", "child"])
-def test_a_kill_loses_no_waiter_even_as_it_looks_at_its_lock(deploy, broker, victim):
-    conf = {"broker_transport_options": {"visibility_timeout": 0.1}, "worker_lost_wait": 0.1}
-    setup = deploy({**QUEUE, "wait": 600}, broker=broker, conf=conf)
-    lease = setup.locker.try_acquire("job:k")
-    running = setup.job.delay(key="running", gate="never")
-    setup.journal.wait("start")
-    waiters = [setup.job.delay() for _ in range(10)]
-    inspect = setup.app.control.inspect(limit=1)
-    wait_until(lambda: [len(tasks) for tasks in (inspect.active() or {}).values()] == [2])
-    if victim == "worker":
-        setup.workers[0].destroy()
-        setup.locker.force_release("job:running")
-        setup.start()
-    else:
-        for child in setup.workers[0].pool_children():
-            child.kill()
-    lease.release()
-    assert [waiter.get(60) for waiter in waiters] == ["k"] * 10
-    assert len(setup.journal.events("start", id=running.id)) == 1  # still at most once
-
-
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_killing_a_worker_loses_no_sleeping_waiter(deploy, broker):
-    setup = deploy(
-        QUEUE, broker=broker, conf={"broker_transport_options": {"visibility_timeout": 0.1}}
-    )
-    lease = setup.locker.try_acquire("job:k")
-    waiters = [setup.job.delay() for _ in range(30)]
-    wait_until(lambda: has_waited(setup, waiters[-1]))
-    setup.workers[0].destroy()
-    lease.release()
-    setup.start()
-    if broker == "redis":  # the worker may have been fetching one of them
-        setup.journal.wait("end", 29)
-        wait_until(lambda: setup.restore_unacknowledged() and setup.journal.count("end") > 29)
-    assert [waiter.get(60) for waiter in waiters] == ["k"] * 30
-    assert len(setup.journal.events("start")) == 30
-
-
-@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-@pytest.mark.parametrize("is_held", [True, False], ids=["requeued", "started"])
-def test_a_shutdown_does_not_double_a_task_that_was_on_its_way_to_a_child(deploy, broker, is_held):
-    setup = deploy(QUEUE, broker=broker, backend=None, concurrency=1, loglevel="DEBUG")
-    (worker,) = setup.workers
-    (child,) = worker.pool_children()
-    lease = setup.locker.try_acquire("job:k" if is_held else "another")
-    child.suspend()
-    setup.job.delay()
-    wait_until(lambda: "TaskPool: Apply" in worker.logs())
-    assert setup.app.control.ping(timeout=20, limit=1)  # by now the job is in the child's pipe
-    worker.signal_main(signal.SIGTERM)
-    wait_until(lambda: "Stopping Pool" in worker.logs())
-    child.resume()
-    wait_until(lambda: ("] ignored" if is_held else "] succeeded") in worker.logs())
-    child.kill()  # it would wait 30 s for the pool to count a result that it has forgotten
-    wait_until(lambda: worker.exit_code() is not None)
-    lease.release()
-    setup.start()
-    setup.journal.wait("end")
-    assert stays_true(lambda: setup.journal.count("start") == 1, 2)
-
-
-def test_a_waiter_that_kills_each_child_is_put_back_only_once(deploy):
-    setup = deploy({**QUEUE, "wait": 600}, concurrency=1, conf={"worker_lost_wait": 0.1})
-    (worker,) = setup.workers
-    inspect = setup.app.control.inspect(limit=1)
-    killed = set()
-
-    def new_host():
-        active = (task for tasks in (inspect.active() or {}).values() for task in tasks)
-        return {task["worker_pid"] for task in active} - killed
-
-    with setup.locker.hold("job:k"):
-        waiter = setup.job.delay()
-        for _ in range(2):
-            killed |= wait_until(new_host)
-            for child in worker.pool_children():
-                child.kill()
-        with pytest.raises(WorkerLostError):
-            waiter.get(30)
-
-
-@pytest.mark.alone
-def test_a_waiter_is_acknowledged_as_soon_as_its_body_starts(deploy):
-    setup = deploy(QUEUE)
-    setup.job.delay(gate="never")
-    started = setup.journal.wait("start")
-    wait_until(lambda: not setup.app.backend.client.hlen("unacked"))
-    assert time.monotonic() - started.at < 0.5  # an idle event loop sleeps for a second

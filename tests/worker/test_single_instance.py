@@ -89,7 +89,7 @@ def test_a_canvas_around_a_skipped_task_fails_at_once(deploy):
     ):
         with pytest.raises((LockHeld, ChordError), match="is held by"):
             canvas.delay().get(10)
-    assert not setup.journal.events()
+    assert not setup.journal.events("start")
 
 
 def test_raise_fails_the_task_and_error_callbacks_and_autoretry_apply(deploy):
@@ -131,7 +131,7 @@ def test_an_overlong_tag_fails_the_task_unrun(deploy):
     setup = deploy()
     with pytest.raises(ConfigurationError, match="job: a tag may have up to 4096"):
         setup.job.delay(key="x" * 5000).get(10)
-    assert not setup.journal.events()
+    assert not setup.journal.events("start")
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent", "eventlet"])

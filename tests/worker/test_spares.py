@@ -68,9 +68,21 @@ def test_a_waiter_that_is_popped_but_never_recorded_comes_back_and_runs_once(lin
     assert line.setup.journal.count("start") == 1
 
 
-def test_a_waiter_in_a_backlog_is_not_doubled_and_a_purge_ends_it(line):
+def purge(line):
+    command = line.setup.celery("purge", "-f", "-Q", "side")
+    wait_until(lambda: "Purged 1 message" in command.logs())
+
+
+def delete(line):
+    with line.setup.app.connection() as connection:
+        queue = line.setup.app.amqp.queues["side"](connection.default_channel)
+        queue.declare()
+        queue.delete()
+
+
+@pytest.mark.parametrize("drop", [purge, delete])
+def test_a_waiter_in_a_backlog_is_not_doubled_and_can_be_dropped(line, drop):
     line.strand_by_shutdown()
     assert stays_true(lambda: line.queued_after_restoring() == 1, 4 * VISIBILITY)
-    purge = line.setup.celery("purge", "-f", "-Q", "side")
-    wait_until(lambda: "Purged 1 message" in purge.logs())
+    drop(line)
     assert stays_true(lambda: line.queued_after_restoring() == 0, 4 * VISIBILITY)

@@ -45,7 +45,7 @@ def test_a_denied_login_fails_the_task_and_shows_the_password_nowhere(deploy, my
     assert "dblock_url" in conf
     shown = (result.traceback, setup.worker.logs(), conf, setup.app.bugreport(), keeper.cmdline())
     assert "hunter2" not in str(shown)
-    assert not setup.journal.events()
+    assert not setup.journal.events("start")
 
 
 def test_beat_purges_with_no_set_up(deploy, mysql, tmp_path):
