@@ -134,7 +134,7 @@ class LocalCustody:
             _, self._swept_to = self.store.purge_batch(self._swept_to or "")
         except DBLockError as error:
             logger.warning("Cannot purge old lock rows: %s", error)
-        return inf
+        return 0 if self._takes_until_sweep < 0 else inf  # a slow batch falls behind the takes
 
 
 _custodies: WeakKeyDictionary[LocalCustody, int] = WeakKeyDictionary()

@@ -57,4 +57,5 @@ def test_takers_keep_the_table_bounded_without_any_purge(locker, url):
     fill(url, 600)
     for number in range(800):
         locker.try_acquire(f"tag {number % 3}").release()
-    wait_until(lambda: count(url) == 3)
+    # On SQLite, takes with no pause between them can keep a sweep out until it gives up.
+    wait_until(lambda: locker.try_acquire("tag 0").release() or count(url) == 3, timeout=60)
