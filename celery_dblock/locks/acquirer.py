@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
 
 _CONNECTIONS = 8
-_FIRST_POLL, _LONGEST_POLL = 0.002, 0.018
+_FIRST_POLL, _LONGEST_POLL = 0.002, 0.012
 _POLLS_PER_WAIT = 100  # so a short wait, which is for a hand-over, looks more often
 
 # What this thread or greenlet may re-enter. The thread is noted because contexts get copied.

@@ -42,6 +42,8 @@ class Place:
         self._is_marked = False
         self._line = acquirer.custody.ask(Store.line, self._key(notes.ticket or "~"), claim.key)
         self.holders = self._line.holders
+        # Not a newcomer: it may be the first of a burst, and come back only behind all the rest.
+        self._deserves_mark = bool(notes.ticket) and self._line.ahead < claim.limit
         self._free = claim.limit - len(self.holders)
 
     def is_next(self) -> bool:
@@ -68,17 +70,14 @@ class Place:
         sleep = self._sleep(holders)
         # A place lapses if its waiter does not come back; a backlog in the broker extends that.
         lateness = max(0, now - int(notes.due or now)) / MICROSECONDS
-        if self._deserves_mark() and not notes.left_marked:
+        if self._deserves_mark and not notes.left_marked:
             lateness = 0  # all wait for a marked place: only one that was passed asks for so long
-        notes.due, notes.left_marked = str(now + round(sleep * MICROSECONDS)), self._deserves_mark()
+        notes.due, notes.left_marked = str(now + round(sleep * MICROSECONDS)), self._deserves_mark
         self._keep(sleep, min(_LEAST_GRACE + 2 * lateness, _MOST_GRACE))
         return sleep
 
     def _is_at_front(self) -> bool:
         return self._line.ahead < max(self._free, 1)
-
-    def _deserves_mark(self) -> bool:
-        return self._line.ahead < self._claim.limit
 
     def _keep(self, seconds: float, grace: float) -> None:
         notes = self._notes
@@ -91,7 +90,7 @@ class Place:
                 renew=False,
                 task_id=self._claim.task_id,
                 task_name=self._claim.task_name,
-                min_hold=seconds if self._deserves_mark() else 0,
+                min_hold=seconds if self._deserves_mark else 0,
                 displaces="anybody",
             )
         )
