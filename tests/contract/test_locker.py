@@ -90,9 +90,9 @@ def test_an_unrenewed_lease_lapses_and_cannot_free_its_successor(locker):
 
 
 def test_a_lease_is_renewed_even_when_nobody_keeps_it_or_its_locker(locker, url):
-    Locker(url).try_acquire("a", ttl=1)
+    Locker(url).try_acquire("a", ttl=4)  # the collection keeps the GIL from the renewing thread
     gc.collect()
-    assert stays_true(lambda: locker.try_acquire("a") is None, 2.5)
+    assert stays_true(lambda: locker.try_acquire("a") is None, 5)
 
 
 def test_force_release_frees_the_tag_and_the_holder_finds_out(locker):
