@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from . import signals
-from .locks.errors import ConfigurationError, DBLockError, LeaseLost, LockHeld, StoreUnavailable
+from .db.records import LockInfo
+from .errors import ConfigurationError, DBLockError, LeaseLost, LockHeld, StoreUnavailable
 from .locks.lease import Lease
 from .locks.locker import Locker
-from .locks.records import LockInfo
 from .tasks import purge as _purge  # noqa: F401 (registers itself)
 from .tasks import worker as _worker  # noqa: F401 (registers itself)
 from .tasks.apps import get_locker
@@ -14,13 +14,13 @@ from .tasks.declare import SingleInstanceTask, single_instance
 from .tasks.run import current_lease
 
 if TYPE_CHECKING:
-    from .locks.table import metadata
+    from .db.tables import metadata
 else:
 
     def __getattr__(name):
         if name != "metadata":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .locks.table import metadata  # SQLAlchemy is slow to import
+        from .db.tables import metadata  # SQLAlchemy is slow to import
 
         return metadata
 

@@ -13,7 +13,7 @@ from pytest_celery import (
 )
 
 from celery_dblock import Locker
-from celery_dblock.locks import custody
+from celery_dblock.locks import manager
 from tests.support import servers
 from tests.support.deployment import Deployment
 
@@ -59,7 +59,7 @@ def locker(url):
 def _forget_leases():
     """Leases that a test leaves held would be renewed, and keep connections, until exit."""
     yield
-    for leftover in list(custody._custodies):
+    for leftover in list(manager._managers):
         leftover.renewer.grants.clear()
         leftover.releases._pending.clear()
         leftover.store.connections.disconnect()

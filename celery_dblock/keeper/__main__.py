@@ -13,8 +13,8 @@ import threading
 from contextlib import suppress
 from time import monotonic, sleep
 
-from ..locks.database import Database
-from ..locks.records import TIMEOUT
+from ..db.database import Database
+from ..db.records import TIMEOUT
 from .keeper import Keeper
 from .server import PATIENCE, Server
 from .supervisor import RETIRE, Orders
@@ -56,7 +56,7 @@ def main() -> None:
     outbox.send([logging.DEBUG, f"Lock keeper {os.getpid()} is ready"])
     _watch(keeper, server, orders.worker_pid)
     give_up_at = monotonic() + TIMEOUT
-    while keeper.custody.releases and monotonic() < give_up_at:
+    while keeper.manager.releases and monotonic() < give_up_at:
         sleep(0.01)
     os._exit(0)  # no waiting for threads that hang on a database which is gone
 

@@ -1,4 +1,4 @@
-"""Custody through the worker's keeper, as seen from one process that runs tasks."""
+"""LeaseManager through the worker's keeper, as seen from one process that runs tasks."""
 
 import _socket
 import os
@@ -9,10 +9,10 @@ from math import inf
 from time import monotonic, sleep
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ..locks.background import Background
-from ..locks.errors import DBLockError, StoreUnavailable
-from ..locks.records import STOP_GRACE, TIMEOUT, Claim, Grant, Holders
-from ..locks.store import Store
+from ..background import Background
+from ..db.records import STOP_GRACE, TIMEOUT, Grant, Holders, LockRequest
+from ..db.store import Store
+from ..errors import DBLockError, StoreUnavailable
 from .wire import Address, Channel
 
 P = ParamSpec("P")
@@ -36,7 +36,7 @@ class KeeperClient:
         self._used_at = 0.0
         self._watch = Background("watch", self._reconcile)
 
-    def take(self, claim: Claim) -> Grant | Holders:
+    def take(self, claim: LockRequest) -> Grant | Holders:
         grant = None
         try:
             if claim.renew:
@@ -76,16 +76,16 @@ class KeeperClient:
             finally:
                 channel.sock.close()
 
-    def ask(
+    def call(
         self, statement: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        answer: T = self._call("ask", statement, args, kwargs)
+        answer: T = self._call("call", statement, args, kwargs)
         return answer
 
-    def tell(
+    def send(
         self, statement: Callable[Concatenate[Store, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        self._notify("ask", statement, args, kwargs)
+        self._notify("call", statement, args, kwargs)
 
     def relay(self, message: int) -> None:
         """Pass a number on to the worker's main process."""
@@ -141,10 +141,10 @@ class KeeperClient:
         interval = _watch_interval(shortest_ttl)
         timeout = max(0.5, min(shortest_ttl * STOP_GRACE / 4, TIMEOUT))
         answer = self._compare(set(wanted), asked_at, timeout)
-        report, strangers = answer or ({}, set())
-        if strangers:
+        report, unknown = answer or ({}, set())
+        if unknown:
             with self._noticing:  # so that no release overtakes its introduction
-                known = [g for g in grants if g.owner in strangers and g.owner in self._wanted]
+                known = [g for g in grants if g.owner in unknown and g.owner in self._wanted]
                 self._notify("adopt", known)
         for grant in grants:
             _update(grant, report)

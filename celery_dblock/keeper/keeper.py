@@ -11,17 +11,17 @@ from typing import Any
 
 import psutil
 
-from ..locks.background import Background
-from ..locks.connections import Connections
-from ..locks.custody import LocalCustody
-from ..locks.database import Database
-from ..locks.errors import DBLockError
-from ..locks.records import MICROSECONDS, Grant
+from ..background import Background
+from ..db.connections import Connections
+from ..db.database import Database
+from ..db.records import MICROSECONDS, Grant
+from ..errors import DBLockError
+from ..locks.manager import LocalManager
 from .wire import STOP_SIGNAL
 
 logger = logging.getLogger("celery_dblock")
 
-_CALLER_CONNECTIONS = 2  # with the two for upkeep, four for the whole worker
+_CALLER_CONNECTIONS = 2  # with the two for maintenance, four for the whole worker
 
 
 class Keeper:
@@ -29,22 +29,22 @@ class Keeper:
         self, database: Database, worker_pid: int, owner_prefix: str, relay: Callable[[int], None]
     ) -> None:
         self.relay = relay
-        self.custody = LocalCustody(Connections(database, _CALLER_CONNECTIONS), self._stop_holder)
-        self.grants = self.custody.renewer.grants
+        self.manager = LocalManager(Connections(database, _CALLER_CONNECTIONS), self._stop_holder)
+        self.grants = self.manager.renewer.grants
         self._worker_pid = worker_pid
         self._owner_prefix = owner_prefix
         self._recovered: set[str] = set()
 
     # Requests, by name.
 
-    def ask(self, statement: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.custody.ask(statement, *args, **kwargs)
+    def call(self, statement: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self.manager.call(statement, *args, **kwargs)
 
     def release(self, grant: Grant) -> bool:
-        return self.custody.release(grant)
+        return self.manager.release(grant)
 
     def renew_now(self, grant: Grant) -> None:
-        self.custody.renew_now(self.grants.get(grant.owner, grant))
+        self.manager.renew_now(self.grants.get(grant.owner, grant))
 
     def report(self, owners: Collection[str]) -> dict[str, tuple[float, bool]]:
         """When each was last renewed, and whether it is lost. Unknown owners are left out."""
@@ -58,19 +58,19 @@ class Keeper:
         for grant in list(self.grants.values()):
             if grant.pid == pid and grant.known_since < as_of and grant.owner not in owners:
                 grant.release_alone = True
-                self.custody.release_soon(grant)
+                self.manager.release_soon(grant)
         report = self.report(owners)
         return report, (owners - report.keys()) | (owners & self._recovered)
 
     def release_soon(self, grant: Grant) -> None:
-        self.custody.release_soon(grant)
+        self.manager.release_soon(grant)
 
     def adopt(self, grants: list[Grant]) -> None:
         for grant in grants:
             if known := self.grants.get(grant.owner):
                 known.stops_holder = grant.stops_holder
             else:
-                self.custody.renewer.add(grant)
+                self.manager.renewer.add(grant)
             self._recovered.discard(grant.owner)
 
     # Its own duties.
@@ -85,12 +85,12 @@ class Keeper:
         for grant in grants:
             if grant.pid in dead:
                 grant.release_alone = True  # it may have died with a fence open
-                self.custody.release_soon(grant)
+                self.manager.release_soon(grant)
 
     def _recover(self) -> float:
         asked_at = monotonic()
         try:
-            rows = self.custody.store.owned_by(self._owner_prefix)
+            rows = self.manager.store.owned_by(self._owner_prefix)
         except DBLockError:
             return monotonic() + 0.25
         for row in rows:
@@ -98,7 +98,7 @@ class Keeper:
                 ttl = row.ttl / MICROSECONDS
                 renewed_at = asked_at + (row.expires_at - row.now) / MICROSECONDS - ttl
                 self._recovered.add(row.owner)
-                self.custody.renewer.add(
+                self.manager.renewer.add(
                     Grant(
                         *(row.key, row.owner, row.token, ttl, row.pid, renewed_at),
                         release_alone=True,

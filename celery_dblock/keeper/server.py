@@ -13,14 +13,14 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from ..locks.errors import DBLockError, StoreUnavailable
+from ..errors import DBLockError, StoreUnavailable
 from .keeper import Keeper
 from .wire import Channel
 
 logger = logging.getLogger("celery_dblock")
 
 PATIENCE = 0.025
-_MOST_STRANGERS = 512
+_MOST_UNAUTHENTICATED = 512
 _AT_ONCE = ("release_soon", "adopt", "relay")  # in order, and ahead of this round's takes
 
 _Request = tuple[Channel | None, str, tuple[Any, ...]]
@@ -32,7 +32,7 @@ class Server:
         self._keeper = keeper
         self._listener = listener
         self._secret = secret
-        self._strangers: list[Channel] = []
+        self._unauthenticated: list[Channel] = []
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         listener.setblocking(False)
@@ -99,9 +99,11 @@ class Server:
                 channel = Channel(sock, self._secret)
                 self._selector.register(sock, selectors.EVENT_READ, channel)
                 # Connections that never show the secret must not use up the descriptors.
-                self._strangers = [c for c in self._strangers if not c.trusted] + [channel]
-                if len(self._strangers) > _MOST_STRANGERS:
-                    self._close(self._strangers.pop(0))
+                self._unauthenticated = [c for c in self._unauthenticated if not c.trusted] + [
+                    channel
+                ]
+                if len(self._unauthenticated) > _MOST_UNAUTHENTICATED:
+                    self._close(self._unauthenticated.pop(0))
         return accepted
 
     def _close(self, channel: Channel) -> None:
@@ -120,7 +122,7 @@ class Server:
                 self.last_stirred = self._busy_since
                 (takes if request[1] == "take" else others).append(request)
         if takes:
-            outcomes = _guarded(self._keeper.custody.take_all, [args[0] for *_, args in takes])
+            outcomes = _guarded(self._keeper.manager.take_all, [args[0] for *_, args in takes])
             for index, (channel, _, _) in enumerate(takes):
                 _reply(channel, outcomes[index] if isinstance(outcomes, list) else outcomes)
         for request in others:

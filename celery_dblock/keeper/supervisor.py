@@ -15,8 +15,8 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import IO, Any, NamedTuple, cast
 
-from ..locks.errors import ConfigurationError
-from ..locks.records import TIMEOUT
+from ..db.records import TIMEOUT
+from ..errors import ConfigurationError
 from .wire import HOST, Address
 
 logger = logging.getLogger("celery_dblock")

@@ -11,12 +11,12 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, finalize
 
-from . import keys
-from .custody import Custody, LocalCustody
-from .errors import StoreUnavailable
+from ..db import keys
+from ..db.records import Grant, Holders, LockRequest, Row
+from ..db.store import PAGE, Store
+from ..errors import StoreUnavailable
 from .lease import Lease
-from .records import Claim, Grant, Holders, Row
-from .store import PAGE, Store
+from .manager import LeaseManager, LocalManager
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -39,15 +39,17 @@ class Acquirer:
         create_table: bool,
         engine_options: Mapping[str, Any],
     ) -> None:
-        from .database import Database  # SQLAlchemy is slow to import, and senders seldom need it
+        from ..db.database import (
+            Database,  # SQLAlchemy is slow to import, and senders seldom need it
+        )
 
         self.database = Database(source, table, create_table, engine_options)
         # By pid. A fork keeps its parent's entry, since closing those connections would hurt it.
         self._processes: dict[int, _Process] = {}
 
     @property
-    def custody(self) -> Custody:
-        return self._process().custody
+    def manager(self) -> LeaseManager:
+        return self._process().manager
 
     def current_task(self) -> tuple[str, str]:
         """The id and name to record as the holder."""
@@ -57,11 +59,15 @@ class Acquirer:
         # Only renewed rows carry the keeper's prefix, by which its replacement finds them.
         return ((self._owner_prefix if renew else "") + os.urandom(16).hex())[:32]
 
-    def claim(self, key: str, tag: str, ttl: float, renew: bool = True, **details: Any) -> Claim:
-        return Claim(key, tag, self.new_owner(renew), ttl, os.getpid(), renew=renew, **details)
+    def claim(
+        self, key: str, tag: str, ttl: float, renew: bool = True, **details: Any
+    ) -> LockRequest:
+        return LockRequest(
+            key, tag, self.new_owner(renew), ttl, os.getpid(), renew=renew, **details
+        )
 
     def acquire(
-        self, claim: Claim, wait: float = 0, worth_waiting: Callable[[Holders], bool] = bool
+        self, claim: LockRequest, wait: float = 0, worth_waiting: Callable[[Holders], bool] = bool
     ) -> Lease | Holders:
         """With ``wait``, go on through refusals that are worth it, and through outages."""
         give_up_at = monotonic() + wait
@@ -95,22 +101,22 @@ class Acquirer:
         return None
 
     def taken_rows(self, *kinds: str) -> list[Row]:
-        rows = page = self.custody.ask(Store.page, "")
+        rows = page = self.manager.call(Store.page, "")
         while len(page) == PAGE:
-            page = self.custody.ask(Store.page, page[-1].key)
+            page = self.manager.call(Store.page, page[-1].key)
             rows = rows + page
         wanted = [row for row in rows if keys.kind_of(row.key) in kinds]
         return sorted(wanted, key=attrgetter("tag"))
 
-    def _attempt(self, claim: Claim) -> Lease | Holders | StoreUnavailable:
-        custody = self.custody
+    def _attempt(self, claim: LockRequest) -> Lease | Holders | StoreUnavailable:
+        manager = self.manager
         try:
-            outcome = custody.take(claim)
+            outcome = manager.take(claim)
         except StoreUnavailable as error:
             return error
         if not isinstance(outcome, Grant):
             return outcome
-        lease = Lease(claim.tag, outcome, custody, self.database)
+        lease = Lease(claim.tag, outcome, manager, self.database)
         if claim.renew and lease.lost:
             lease._end(wait=False)
             return StoreUnavailable(f"taking {claim.tag!r} took longer than its ttl allows")
@@ -119,15 +125,15 @@ class Acquirer:
     def _process(self) -> "_Process":
         pid = os.getpid()
         return self._processes.get(pid) or self._processes.setdefault(
-            pid, _Process(self._new_custody())
+            pid, _Process(self._new_manager())
         )
 
-    def _new_custody(self) -> Custody:
-        from .connections import Connections
+    def _new_manager(self) -> LeaseManager:
+        from ..db.connections import Connections
 
         connections = Connections(self.database, _CONNECTIONS)
         finalize(self, connections.disconnect).atexit = False  # leases are still released at exit
-        return LocalCustody(connections)
+        return LocalManager(connections)
 
 
 def _should_retry(
@@ -141,8 +147,8 @@ def _should_retry(
 class _Process:
     """What a Locker has in one process."""
 
-    def __init__(self, custody: Custody) -> None:
-        self.custody = custody
+    def __init__(self, manager: LeaseManager) -> None:
+        self.manager = manager
         self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
 
     @contextmanager

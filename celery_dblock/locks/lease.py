@@ -4,21 +4,21 @@ import os
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from .custody import Custody
-from .errors import LeaseLost
-from .records import RENEW_AFTER, Grant
+from ..db.records import RENEW_AFTER, Grant
+from ..errors import LeaseLost
+from .manager import LeaseManager
 
 if TYPE_CHECKING:
-    from .database import Database
+    from ..db.database import Database
 
 
 class Lease:
     """One acquisition of a tag. Once lost or released it stays so."""
 
-    def __init__(self, tag: str, grant: Grant, custody: Custody, database: "Database") -> None:
+    def __init__(self, tag: str, grant: Grant, manager: LeaseManager, database: "Database") -> None:
         self._tag = tag
         self._grant = grant
-        self._custody = custody
+        self._manager = manager
         self._database = database
         self._released = False
 
@@ -41,7 +41,7 @@ class Lease:
         if not grant.lost and not self._released and (now := monotonic()) >= grant.deadline:
             if grant.pid != os.getpid():
                 return True  # a fork hears of no renewals
-            self._custody.confirm(grant)
+            self._manager.confirm(grant)
             if now >= grant.deadline:
                 grant.lost = True
         return grant.lost
@@ -66,7 +66,7 @@ class Lease:
         held = not self._released and not self.lost
         overdue = monotonic() > grant.renewed_at + 2 * grant.ttl * RENEW_AFTER
         if held and overdue and grant.renew and grant.pid == os.getpid():
-            self._custody.renew_now(grant)  # fences in quick succession leave renewals no gap
+            self._manager.renew_now(grant)  # fences in quick succession leave renewals no gap
         if not held or not self._database.fence(connection_or_session, grant):
             connection_or_session.rollback()
             raise self._error()
@@ -78,9 +78,9 @@ class Lease:
         lost = self.lost
         grant.on_lost = None
         if wait:
-            lost |= not self._custody.release(grant)
+            lost |= not self._manager.release(grant)
         else:
-            self._custody.release_soon(grant)
+            self._manager.release_soon(grant)
         self._released, grant.lost = True, lost
 
     def _error(self) -> LeaseLost:

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
-from . import keys
+from ..db import keys
+from ..db.records import LockInfo, LockRequest, describe_refusal
+from ..db.store import Store
+from ..errors import LockHeld
+from ..values import DEFAULT_TABLE, DEFAULT_TTL, Duration, seconds, valid_limit, valid_tag
 from .acquirer import Acquirer
-from .errors import LockHeld
 from .lease import Lease
-from .records import Claim, LockInfo, describe_refusal
-from .store import Store
-from .values import DEFAULT_TABLE, DEFAULT_TTL, Duration, seconds, valid_limit, valid_tag
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -87,7 +87,7 @@ class Locker:
 
     def force_release(self, tag: str) -> bool:
         """Free a tag whoever holds it, and say whether anybody did. The holder's lease is lost."""
-        ask = self._acquirer.custody.ask
+        ask = self._acquirer.manager.call
         return ask(Store.evict, ask(Store.blockers, valid_tag(tag)))
 
     def purge(self) -> int:
@@ -96,13 +96,13 @@ class Locker:
         after: str | None = ""
         while after is not None:
             began = monotonic()
-            deleted, after = self._acquirer.custody.ask(Store.purge_batch, after)
+            deleted, after = self._acquirer.manager.call(Store.purge_batch, after)
             total += deleted
             if after is not None:
                 sleep(_PURGE_REST * (monotonic() - began))
         return total
 
-    def _claim(self, tag: str, ttl: Duration | None, limit: int, renew: bool = True) -> Claim:
+    def _claim(self, tag: str, ttl: Duration | None, limit: int, renew: bool = True) -> LockRequest:
         tag = valid_tag(tag)
         task_id, task_name = self._acquirer.current_task()
         return self._acquirer.claim(

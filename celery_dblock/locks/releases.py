@@ -6,11 +6,11 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 
-from . import keys
-from .background import Background
-from .errors import DBLockError, RowBlocked
-from .records import TIMEOUT, Claim, Grant
-from .store import Store, batches
+from ..background import Background
+from ..db import keys
+from ..db.records import TIMEOUT, Grant, LockRequest
+from ..db.store import Store, batches
+from ..errors import DBLockError, RowBlocked
 
 logger = logging.getLogger("celery_dblock")
 
@@ -38,7 +38,7 @@ class ReleaseQueue:
     def expect_takes(self) -> None:
         self._not_before = monotonic() + _SPACING
 
-    def board(self, claims: Sequence[Claim]) -> list[Grant]:
+    def board(self, claims: Sequence[LockRequest]) -> list[Grant]:
         """The releases that can ride with these claims. Those in their way are written now."""
         wanted = {keys.family(claim.key) for claim in claims}
         riders = []

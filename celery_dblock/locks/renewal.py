@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
 
-from .background import Background
-from .errors import DBLockError
-from .records import MICROSECONDS, RENEW_AFTER, STOP_GRACE, Grant
-from .store import Store, batches
+from ..background import Background
+from ..db.records import MICROSECONDS, RENEW_AFTER, STOP_GRACE, Grant
+from ..db.store import Store, batches
+from ..errors import DBLockError
 
 logger = logging.getLogger("celery_dblock")
 

@@ -9,19 +9,19 @@ from time import monotonic, sleep
 from typing import Any, NoReturn
 
 from .. import signals
-from ..locks import keys
-from ..locks.errors import LockHeld, StoreUnavailable
+from ..db import keys
+from ..db.records import Holders, LockRequest, Row, describe_refusal
+from ..errors import LockHeld, StoreUnavailable
 from ..locks.lease import Lease
-from ..locks.records import Claim, Holders, Row, describe_refusal
 from . import delivery, unique
 from .apps import acquirer_of
+from .duplicates import Twins
 from .endings import TurnedAway
 from .line import LONGEST_STAY, Place
 from .postponing import is_broadcast
 from .request import is_terminating
 from .spec import Spec
 from .succession import is_predecessor
-from .twins import Twins
 
 logger = logging.getLogger("celery_dblock")
 
@@ -148,7 +148,7 @@ class Admission:
 
     def _take(
         self,
-        claim: Claim,
+        claim: LockRequest,
         wait: float,
         is_brief: Callable[[Holders], bool],
         stay: float = _HANDOVER,
@@ -162,7 +162,7 @@ class Admission:
             self._taken.append(outcome)
         return outcome
 
-    def _claim(self) -> Claim:
+    def _claim(self) -> LockRequest:
         request, options, notes = self._request, self._options, self._notes
         resumes = request and (request.retries or notes.redelivered or notes.setbacks)
         return self._acquirer.claim(

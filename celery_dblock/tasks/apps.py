@@ -8,8 +8,8 @@ from celery._state import get_current_worker_task
 from ..keeper.client import KeeperClient
 from ..keeper.wire import Address
 from ..locks.acquirer import Acquirer
-from ..locks.custody import Custody
 from ..locks.locker import Locker
+from ..locks.manager import LeaseManager
 from .request import receive_receipt
 from .settings import KEEPER_SETTING, Settings
 
@@ -36,11 +36,11 @@ class AppAcquirer(Acquirer):
 
     def send_receipt(self, number: int) -> None:
         """To the worker's main process, which is this one if there is no keeper."""
-        custody = self.custody
-        (custody.relay if isinstance(custody, KeeperClient) else receive_receipt)(number)
+        manager = self.manager
+        (manager.relay if isinstance(manager, KeeperClient) else receive_receipt)(number)
 
-    def _new_custody(self) -> Custody:
-        return KeeperClient(self.keeper) if self.keeper else super()._new_custody()
+    def _new_manager(self) -> LeaseManager:
+        return KeeperClient(self.keeper) if self.keeper else super()._new_manager()
 
 
 def get_locker(app: "Celery[Any] | None" = None) -> Locker:

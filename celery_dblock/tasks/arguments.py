@@ -10,8 +10,8 @@ from typing import Any
 
 from kombu.utils.json import JSONEncoder
 
-from ..locks import keys
-from ..locks.errors import ConfigurationError
+from ..db import keys
+from ..errors import ConfigurationError
 
 
 def digest_of(arguments: Mapping[str, Any], defaults: Collection[object]) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, overload
 from celery import Task
 from celery.local import Proxy
 
-from ..locks.errors import ConfigurationError
-from ..locks.values import Duration
+from ..errors import ConfigurationError
+from ..values import Duration
 from .options import OnConflict, OnLost, Options, TagSource
 from .run import is_under_lock
 from .spares import watch_purges
@@ -93,7 +93,7 @@ def single_instance(*args: Any, **options: Any) -> Any:
 
 
 def _mark(function: Any, given: dict[str, Any], bare: bool = False) -> Any:
-    """Only leaves the options on the function; the lock is woven into the task made from it."""
+    """Only leaves the options on the function; the lock is wrapped into the task made from it."""
     if _is_task(function):
         raise ConfigurationError(
             f"@single_instance must go below the task decorator:{_RIGHT_ORDER}"

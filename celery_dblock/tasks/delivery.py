@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from celery import states
 
-from ..locks.errors import LockHeld
+from ..errors import LockHeld
 from .endings import Skipped
 from .postponing import postpone
 

@@ -11,10 +11,10 @@ from collections.abc import MutableMapping
 
 from kombu.utils.functional import LRUCache
 
-from ..locks import keys
+from ..db import keys
+from ..db.records import MICROSECONDS, Holders, LockRequest
+from ..db.store import Store
 from ..locks.acquirer import Acquirer
-from ..locks.records import MICROSECONDS, Claim, Holders
-from ..locks.store import Store
 from .delivery import Notes
 
 _BRIEF = 0.15  # a holder this young may well be about to end
@@ -35,12 +35,12 @@ def note_run_time(key: str, seconds: float) -> None:
 
 
 class Place:
-    def __init__(self, acquirer: Acquirer, claim: Claim, notes: Notes) -> None:
+    def __init__(self, acquirer: Acquirer, claim: LockRequest, notes: Notes) -> None:
         self._acquirer = acquirer
         self._claim = claim
         self._notes = notes
         self._is_marked = False
-        self._line = acquirer.custody.ask(Store.line, self._key(notes.ticket or "~"), claim.key)
+        self._line = acquirer.manager.call(Store.line, self._key(notes.ticket or "~"), claim.key)
         self.holders = self._line.holders
         # Not a newcomer: it may be the first of a burst, and come back only behind all the rest.
         self._deserves_mark = bool(notes.ticket) and self._line.ahead < claim.limit
@@ -62,7 +62,7 @@ class Place:
     def leave(self) -> None:
         if self._notes.ticket:
             key = self._key(self._notes.ticket)
-            self._acquirer.custody.tell(Store.end_reservation, key, self._claim.task_id)
+            self._acquirer.manager.send(Store.end_reservation, key, self._claim.task_id)
 
     def wait(self, holders: Holders) -> float:
         """Join the line, or stay in it. Returns how long to sleep."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from ..locks.errors import ConfigurationError
-from ..locks.values import seconds, valid_limit
+from ..errors import ConfigurationError
+from ..values import seconds, valid_limit
 from .settings import suggest, truth
 
 OnConflict = Literal["skip", "raise", "queue", "coalesce"]

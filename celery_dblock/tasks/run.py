@@ -12,14 +12,14 @@ from celery import states
 from celery.signals import task_postrun, task_prerun
 
 from .. import signals
-from ..locks.errors import DBLockError, LeaseLost
+from ..db.store import Store
+from ..errors import DBLockError, LeaseLost
 from ..locks.lease import Lease
-from ..locks.store import Store
 from . import line, unique
 from .admission import Admission
+from .interrupt import Interrupter
 from .spec import DECLARATION, Spec, is_locked
 from .started import store_started
-from .stopping import Stopper
 from .succession import must_announce_finish
 
 logger = logging.getLogger("celery_dblock")
@@ -57,7 +57,7 @@ class Run:
             if self._taken:  # else the caller holds the tag, and answers for it
                 self._acquired_at = monotonic()
                 self._signal(signals.lock_acquired, waited=admission.waited)
-                result = Stopper(lease).run(call) if stops else call()
+                result = Interrupter(lease).run(call) if stops else call()
             else:
                 result = call()
         except LeaseLost as error:
@@ -89,7 +89,7 @@ class Run:
         if options.unique or options.limit > 1 or must_announce_finish(self.task, self.request):
             with suppress(DBLockError):
                 grants = [lease._grant for lease in self._taken]
-                self._taken[0]._custody.ask(Store.mark_finishing, grants)
+                self._taken[0]._manager.call(Store.mark_finishing, grants)
 
     def _signal(self, signal: Any, **details: float) -> None:
         if signal.receivers and self.lease:

@@ -8,8 +8,8 @@ from typing import Any
 
 from celery.app import utils as app_utils
 
-from ..locks.errors import ConfigurationError
-from ..locks.values import DEFAULT_TABLE, DEFAULT_TTL, seconds
+from ..errors import ConfigurationError
+from ..values import DEFAULT_TABLE, DEFAULT_TTL, seconds
 
 # Where a worker leaves its keeper's address: the one place that spawned pool children inherit too.
 KEEPER_SETTING = "dblock_keeper_address"

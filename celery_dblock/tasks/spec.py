@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..locks.errors import ConfigurationError
+from ..errors import ConfigurationError
 from .options import NAMES, Options
 from .tags import Tagger
 

@@ -14,8 +14,8 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
 
-from ..locks.errors import LeaseLost
-from ..locks.records import Row
+from ..db.records import Row
+from ..errors import LeaseLost
 from .delivery import ignores_result
 
 logger = logging.getLogger("celery_dblock")

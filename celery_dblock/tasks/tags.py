@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..locks.errors import ConfigurationError
-from ..locks.values import valid_tag
+from ..errors import ConfigurationError
+from ..values import valid_tag
 from .arguments import digest_of
 from .options import Options
 from .settings import suggest

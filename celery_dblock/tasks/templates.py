@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from string import Formatter
 from typing import Any
 
-from ..locks.errors import ConfigurationError
+from ..errors import ConfigurationError
 from .arguments import as_text
 
 ADDRESS = re.compile(r"<[^\n]* at 0x[0-9a-fA-F]+")

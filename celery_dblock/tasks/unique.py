@@ -12,11 +12,11 @@ from celery._state import get_current_worker_task
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu.utils.uuid import uuid
 
-from ..locks import keys
-from ..locks.errors import DBLockError, StoreUnavailable
+from ..db import keys
+from ..db.records import LockRequest
+from ..db.store import Store
+from ..errors import DBLockError, StoreUnavailable
 from ..locks.lease import Lease
-from ..locks.records import Claim
-from ..locks.store import Store
 from .apps import AppAcquirer, acquirer_of
 from .succession import has_finished
 
@@ -56,7 +56,7 @@ def send(task: Any, tag: str, options: dict[str, Any], publish: Callable[..., An
         raise
 
 
-def hold_while_running(acquirer: AppAcquirer, lock: Claim, request: Any) -> list[Lease]:
+def hold_while_running(acquirer: AppAcquirer, lock: LockRequest, request: Any) -> list[Lease]:
     """From here on the reservation is a lease, and ends with the run however that ends."""
     key = request.get(_HEADER) or _key(lock.task_name, lock.tag)
     claim = acquirer.claim(
@@ -75,8 +75,8 @@ def end(task: Any, request: Any, *, wait: bool) -> None:
     """For a copy that ends without having run."""
     if key := request.get(_HEADER):
         with suppress(DBLockError):
-            custody = acquirer_of(task.app).custody
-            (custody.ask if wait else custody.tell)(Store.end_reservation, key, str(request.id))
+            manager = acquirer_of(task.app).manager
+            (manager.call if wait else manager.send)(Store.end_reservation, key, str(request.id))
 
 
 def _reserve(
@@ -96,7 +96,7 @@ def _reserve(
         (holder,) = outcome
         if not (holder.finishing or holder.task_id == sender_id or has_finished(holder, task)):
             return holder.task_id
-        acquirer.custody.ask(Store.end_reservation, key, holder.task_id)
+        acquirer.manager.call(Store.end_reservation, key, holder.task_id)
 
 
 def _key(task_name: str, tag: str) -> str:

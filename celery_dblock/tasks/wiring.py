@@ -12,7 +12,7 @@ from typing import Any
 from celery import Task, states
 from celery.result import EagerResult
 
-from ..locks.errors import ConfigurationError, LockHeld
+from ..errors import ConfigurationError, LockHeld
 from . import unique
 from .endings import Skipped
 from .request import request_class
@@ -30,7 +30,7 @@ def watch_task_classes() -> None:
         inherited = earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__
         inherited(**kwargs)
         with naming(getattr(cls, "name", None) or cls.__qualname__):
-            _weave(cls)
+            _wrap_class(cls)
 
     base.__init_subclass__ = classmethod(init_subclass)
 
@@ -44,7 +44,7 @@ def require_plain_function(body: Callable[..., Any]) -> None:
         )
 
 
-def _weave(cls: Any) -> None:
+def _wrap_class(cls: Any) -> None:
     body = _as_written(cls, "run")
     function = inspect.unwrap(getattr(body, "__func__", body), stop=is_locked)
     if is_locked(function):
@@ -55,7 +55,7 @@ def _weave(cls: Any) -> None:
         return
     options = options_of(cls)
     if body is Task.run:
-        return  # a base class: its tasks are woven as they come
+        return  # a base class: its tasks are wrapped as they come
     require_plain_function(getattr(body, "__func__", body))
     Spec(options, body.__get__(cls, cls))  # only to fail now, not at the first call
     cls._dblock_body = body
@@ -67,7 +67,7 @@ def _weave(cls: Any) -> None:
 
 
 def _as_written(cls: type, name: str) -> Any:
-    """The attribute that the class would have if no class had been woven."""
+    """The attribute that the class would have if no class had been wrapped."""
     found = (vars(base).get("_dblock_replaced", vars(base)).get(name) for base in cls.__mro__)
     return next(attribute for attribute in found if attribute is not None)
 

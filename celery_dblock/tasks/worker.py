@@ -8,16 +8,16 @@ from celery import current_app
 from celery.concurrency import get_implementation, prefork
 from celery.signals import task_revoked, worker_init, worker_process_init
 
-from ..locks.errors import ConfigurationError
+from ..errors import ConfigurationError
 from . import unique
 from .apps import AppAcquirer, acquirer_of
 from .endings import omit_their_tracebacks
+from .interrupt import install_signal_handler
 from .request import receive_receipt
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spares import keep_spares
 from .spec import is_locked, spec_of
 from .started import track_start_after_lock
-from .stopping import install_signal_handler
 
 
 @worker_init.connect

@@ -8,7 +8,7 @@ from celery import Celery
 from sqlalchemy import create_engine, text
 
 from celery_dblock import current_lease, single_instance
-from celery_dblock.locks import keys
+from celery_dblock.db import keys
 from tests.support.journal import Journal
 
 TTL = 6

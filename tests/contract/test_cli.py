@@ -56,7 +56,8 @@ def test_schema_is_the_table_that_locks_need_and_looking_creates_none(url):
     engine = create_engine(url)
     assert inspect(engine).get_table_names() == []
     with engine.begin() as connection:
-        connection.execute(text(run(url, "schema").output))
+        for statement in run(url, "schema").output.split(";")[:-1]:
+            connection.execute(text(statement))
     assert Locker(url, create_table=False).try_acquire("a")
     fill(url, 3)
     assert run(url, "purge").output == "Purged 3 row(s).\n"

@@ -199,7 +199,7 @@ def test_lockers_that_disagree_on_the_limit_stay_within_the_larger(locker):
 
 
 def test_a_handed_over_release_rides_with_the_next_take_and_frees_only_its_own(locker, monkeypatch):
-    monkeypatch.setattr(locker._acquirer.custody.releases._writer, "run_by", lambda _due: None)
+    monkeypatch.setattr(locker._acquirer.manager.releases._writer, "run_by", lambda _due: None)
     mine, passed_on = locker.try_acquire("mine"), locker.try_acquire("passed on")
     locker.force_release("passed on")
     successor = locker.try_acquire("passed on")
@@ -207,5 +207,5 @@ def test_a_handed_over_release_rides_with_the_next_take_and_frees_only_its_own(l
         lease._end(wait=False)
     assert len(locker.locks()) == 2
     taken = locker.try_acquire("next")
-    locker._acquirer.custody.renew_now(mine._grant)  # as a renewal that was already under way would
+    locker._acquirer.manager.renew_now(mine._grant)  # as a renewal that was already under way would
     assert [lock.token for lock in locker.locks()] == [taken.token, successor.token]

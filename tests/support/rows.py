@@ -5,7 +5,7 @@ import time
 from sqlalchemy import create_engine, insert
 
 from celery_dblock import metadata
-from celery_dblock.locks import keys
+from celery_dblock.db import keys
 
 
 def fill(url, count, live=False, prefix="old"):

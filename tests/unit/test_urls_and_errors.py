@@ -8,7 +8,7 @@ from sqlalchemy import create_engine
 
 import celery_dblock
 from celery_dblock import ConfigurationError, Locker
-from celery_dblock.locks.urls import normalize
+from celery_dblock.db.urls import normalize
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from kombu.exceptions import EncodeError
 from sqlalchemy import make_url
 
 from celery_dblock import LockHeld
-from celery_dblock.locks import keys
+from celery_dblock.db import keys
 from tests.support import jobs
 from tests.support.processes import free_port
 from tests.support.waiting import wait_until

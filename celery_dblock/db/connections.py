@@ -9,16 +9,17 @@ from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
 
+from sqlalchemy import Table
 from sqlalchemy.exc import DBAPIError
 
-from .background import Background
+from ..background import Background
+from ..errors import ConfigurationError, DBLockError, RowBlocked, StoreUnavailable
 from .database import Database
-from .dialects import Fault
-from .errors import ConfigurationError, DBLockError, RowBlocked, StoreUnavailable
 from .records import TIMEOUT
+from .servers import Fault
 
 _ATTEMPTS = 8
-_UPKEEP_CONNECTIONS = 2
+_MAINTENANCE_CONNECTIONS = 2
 
 
 class Reply(NamedTuple):
@@ -38,8 +39,8 @@ class Connections:
         self.database = database
         self._driver_errors = (database.engine.dialect.loaded_dbapi.Error, DBAPIError)
         self._callers = threading.Semaphore(1 if database.in_memory else size)
-        self._upkeep = (
-            self._callers if database.in_memory else threading.Semaphore(_UPKEEP_CONNECTIONS)
+        self._maintenance = (
+            self._callers if database.in_memory else threading.Semaphore(_MAINTENANCE_CONNECTIONS)
         )
         self._idle: list[Any] = []
         self._greeted = False
@@ -47,13 +48,23 @@ class Connections:
         self._deadlines: dict[Any, float] = {}
         self._watchdog = Background("watchdog", self._cut_overdue)
 
-    def execute(self, sql: str, parameters: Sequence[Any] = (), *, upkeep: bool = False) -> Reply:
-        """Every statement must be safe to repeat: a lost reply says nothing of its effect."""
-        permits = self._upkeep if upkeep else self._callers
+    def execute(
+        self,
+        sql: str,
+        parameters: Sequence[Any] = (),
+        *,
+        maintenance: bool = False,
+        table: Table | None = None,
+    ) -> Reply:
+        """Every statement must be safe to repeat: a lost reply says nothing of its effect.
+
+        ``table`` is the one to create if it is missing: by default, the lock table.
+        """
+        permits = self._maintenance if maintenance else self._callers
         if not permits.acquire(timeout=TIMEOUT):
             raise StoreUnavailable(f"{self.database.place}: every connection is busy")
         try:
-            return self._execute(sql, parameters)
+            return self._execute(sql, parameters, self.database.table if table is None else table)
         finally:
             permits.release()
 
@@ -70,7 +81,7 @@ class Connections:
                 while True:
                     self._close(stale.pop())
 
-    def _execute(self, sql: str, parameters: Sequence[Any]) -> Reply:
+    def _execute(self, sql: str, parameters: Sequence[Any], table: Table) -> Reply:
         dialect = self.database.dialect
         if dialect.placeholder != "%s":
             sql = sql.replace("%s", dialect.placeholder)
@@ -84,13 +95,13 @@ class Connections:
                     connection = self.database.connect()
                     self._greeted = True
                 if create:
-                    self._run(connection, self.database.ddl(), ())
+                    self._run(connection, self.database.ddl(table), ())
                 reply = Reply(*self._run(connection, sql, parameters), repeated)
                 sound = True
                 return reply
             except self._driver_errors as error:
                 cause: Exception = getattr(error, "orig", error)
-                fault = dialect.classify(cause)
+                fault = self.database.server.classify(cause)
                 sound |= fault is not Fault.UNREACHABLE
                 create = fault is Fault.NO_TABLE and self.database.create_table
                 if fault is Fault.UNREACHABLE and connection and not repeated:
@@ -103,12 +114,12 @@ class Connections:
                     home.append(connection)
                 elif connection:
                     self._close(connection)
-        raise self._error(fault, cause)
+        raise self._error(fault, cause, table)
 
     def _run(
         self, connection: Any, sql: str, parameters: Sequence[Any]
     ) -> tuple[list[Any], int, int]:
-        if self.database.dialect.needs_watchdog:
+        if self.database.server.needs_watchdog:
             self._deadlines[connection] = deadline = monotonic() + TIMEOUT
             self._watchdog.run_by(deadline)
         try:
@@ -133,10 +144,10 @@ class Connections:
                     wire.shutdown(socket.SHUT_RDWR)
         return min(list(self._deadlines.values()), default=inf)
 
-    def _error(self, fault: Fault, cause: Exception) -> DBLockError:
+    def _error(self, fault: Fault, cause: Exception, table: Table) -> DBLockError:
         explain = self.database.explain
         if fault is Fault.NO_TABLE:
-            problem = "the lock table is missing; 'celery-dblock schema' prints its DDL"
+            problem = f"the {table.fullname} table is missing; 'celery-dblock migrate' creates it"
             return ConfigurationError(explain(problem, cause))
         if fault is Fault.PERMANENT:
             return ConfigurationError(explain("refused", cause))

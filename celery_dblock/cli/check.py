@@ -6,10 +6,10 @@ from statistics import median
 from time import perf_counter
 from typing import Literal, NamedTuple
 
-from . import keys
-from .errors import ConfigurationError
-from .locker import Locker
-from .store import Store
+from ..db import keys
+from ..db.store import Store
+from ..errors import ConfigurationError
+from ..locks.locker import Locker
 
 
 class Finding(NamedTuple):
@@ -19,7 +19,7 @@ class Finding(NamedTuple):
 
 def diagnose(locker: Locker) -> Iterator[Finding]:
     """Raises at the first thing that would keep a worker from locking."""
-    ask, database = locker._acquirer.custody.ask, locker._acquirer.database
+    ask, database = locker._acquirer.manager.call, locker._acquirer.database
     ask(_first_value, "SELECT 1")
     version = ".".join(map(str, database.engine.dialect.server_version_info or ()))
     yield Finding("ok", f"connected to {database.place} (version {version})")
@@ -33,7 +33,7 @@ def diagnose(locker: Locker) -> Iterator[Finding]:
 
     if database.engine.dialect.name == "sqlite":
         yield Finding("warning", "SQLite locks only the workers of one host")
-    for query, safe, meaning in database.dialect.weaknesses:
+    for query, safe, meaning in database.server.unsafe_settings:
         value = ask(_first_value, query)
         if value is not None and value not in safe:
             yield Finding("warning", meaning.format(value))

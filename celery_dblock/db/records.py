@@ -23,7 +23,7 @@ MICROSECONDS = 1_000_000
 Displaces = Literal["nobody", "own_cooldown", "own_task", "anybody"]
 
 
-class Claim(NamedTuple):
+class LockRequest(NamedTuple):
     """One attempt to take a row. Repeating it, with the same owner, is harmless."""
 
     key: str

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import states
 
-from ..locks.records import Holders
+from ..db.records import Holders
 from .delivery import Notes
 from .endings import TurnedAway
 from .succession import ran_to_its_end, stored_state

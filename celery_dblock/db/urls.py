@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from .errors import ConfigurationError
+from ..errors import ConfigurationError
 
 # The drivers whose timeouts we know how to set, the preferred one first.
 _DRIVERS = {

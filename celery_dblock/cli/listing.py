@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from wcwidth import wcswidth
 
-from .locks import keys
-from .locks.records import MICROSECONDS, Row, escape
+from ..db import keys
+from ..db.records import MICROSECONDS, Row, escape
 
 _HEADINGS = ("TAG", "TASK", "HOLDER", "HELD FOR", "EXPIRES IN")
 _WIDEST_COLUMN = 80  # a longer cell is shown whole, and shifts only its own line

@@ -1,4 +1,4 @@
-"""The operator's commands: ``celery -A app dblock`` and ``celery-dblock``."""
+"""Each command: its options and what it prints."""
 
 import gc
 import os
@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
+from ..db import keys
+from ..db.store import Store
+from ..errors import ConfigurationError, DBLockError
+from ..locks.locker import Locker
+from ..tasks.settings import Settings
+from ..values import DEFAULT_TABLE, valid_tag
 from . import listing
-from .locks import keys
-from .locks.diagnosis import diagnose
-from .locks.errors import ConfigurationError, DBLockError
-from .locks.locker import Locker
-from .locks.store import Store
-from .locks.values import DEFAULT_TABLE, valid_tag
-from .tasks.settings import Settings
+from .check import diagnose
 
 
 class _Commands(click.Group):
@@ -54,7 +54,7 @@ def list_locks(pattern: str | None, as_json: bool) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def release(tag: str, yes: bool) -> None:
     """Free TAG whoever holds it. A task that still runs is stopped at its next renewal."""
-    ask = _locker()._acquirer.custody.ask
+    ask = _locker()._acquirer.manager.call
     rows = ask(Store.blockers, valid_tag(tag))
     if not rows:
         raise click.ClickException(f"{tag!r} is not held")
@@ -75,8 +75,10 @@ def purge() -> None:
 
 @dblock.command()
 def schema() -> None:
-    """Print the table's DDL. Connects to nothing."""
-    click.echo(_locker()._acquirer.database.ddl() + ";")
+    """Print the tables' DDL. Connects to nothing."""
+    database = _locker()._acquirer.database
+    for table in (database.table, database.waiters_table):
+        click.echo(database.ddl(table) + ";")
 
 
 @dblock.command()

@@ -1,4 +1,4 @@
-"""Custody of grants, from take to release: in this process, or by a keeper on its behalf."""
+"""LeaseManager of grants, from take to release: in this process, or by a keeper on its behalf."""
 
 import atexit
 import logging
@@ -11,16 +11,16 @@ from math import inf
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
-from .background import Background
-from .errors import DBLockError
-from .records import Claim, Grant, Holders
+from ..background import Background
+from ..db.records import Grant, Holders, LockRequest
+from ..db.store import PURGE_BATCH, Store
+from ..errors import DBLockError
 from .releases import ReleaseQueue
 from .renewal import Renewer
-from .store import PURGE_BATCH, Store
-from .taking import Outcome, Taker
+from .upsert import Outcome, Taker
 
 if TYPE_CHECKING:
-    from .connections import Connections
+    from ..db.connections import Connections
 
 logger = logging.getLogger("celery_dblock")
 
@@ -31,8 +31,8 @@ T = TypeVar("T")
 _dice = random.SystemRandom()
 
 
-class Custody(Protocol):
-    def take(self, claim: Claim) -> Grant | Holders: ...
+class LeaseManager(Protocol):
+    def take(self, claim: LockRequest) -> Grant | Holders: ...
 
     def release(self, grant: Grant) -> bool:
         """Wait for the write. False if the row had passed on; a failure is retried, not raised."""
@@ -44,24 +44,24 @@ class Custody(Protocol):
     def confirm(self, grant: Grant) -> None:
         """Bring a grant that looks overdue up to date."""
 
-    def ask(
+    def call(
         self, statement: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
 
-    def tell(
+    def send(
         self, statement: Callable[Concatenate[Store, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Like ``ask``, for a write whose failure time will mend."""
 
 
-def tell_holder(grant: Grant, _again: bool) -> None:
+def notify_holder(grant: Grant, _again: bool) -> None:
     if grant.on_lost:
         grant.on_lost()
 
 
-class LocalCustody:
+class LocalManager:
     def __init__(
-        self, connections: "Connections", alarm: Callable[[Grant, bool], None] = tell_holder
+        self, connections: "Connections", alarm: Callable[[Grant, bool], None] = notify_holder
     ) -> None:
         self.store = Store(connections)
         self.renewer = Renewer(self.store, alarm)
@@ -70,9 +70,9 @@ class LocalCustody:
         self._sweeper = Background("sweep", self._sweep)
         self._takes_until_sweep = _dice.randrange(PURGE_BATCH // 2)
         self._swept_to: str | None = f"{_dice.getrandbits(32):08x}"
-        _custodies[self] = os.getpid()
+        _managers[self] = os.getpid()
 
-    def take(self, claim: Claim) -> Grant | Holders:
+    def take(self, claim: LockRequest) -> Grant | Holders:
         (outcome,) = self.take_all([claim])
         if isinstance(outcome, DBLockError):
             raise outcome
@@ -80,7 +80,7 @@ class LocalCustody:
             outcome.thread = threading.current_thread()
         return outcome
 
-    def take_all(self, claims: Sequence[Claim]) -> list[Outcome]:
+    def take_all(self, claims: Sequence[LockRequest]) -> list[Outcome]:
         try:
             riders = self.releases.board(claims) if self.releases else []
         except DBLockError as error:
@@ -116,12 +116,12 @@ class LocalCustody:
     def confirm(self, grant: Grant) -> None:
         """The renewer writes to this very grant, so it is up to date."""
 
-    def ask(
+    def call(
         self, statement: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         return statement(self.store, *args, **kwargs)
 
-    def tell(
+    def send(
         self, statement: Callable[Concatenate[Store, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         with suppress(DBLockError):
@@ -137,17 +137,17 @@ class LocalCustody:
         return 0 if self._takes_until_sweep < 0 else inf  # a slow batch falls behind the takes
 
 
-_custodies: WeakKeyDictionary[LocalCustody, int] = WeakKeyDictionary()
+_managers: WeakKeyDictionary[LocalManager, int] = WeakKeyDictionary()
 
 
 @atexit.register
 def _release_at_exit() -> None:
-    for custody, pid in list(_custodies.items()):
+    for manager, pid in list(_managers.items()):
         if pid != os.getpid():
             continue
-        for grant in list(custody.renewer.grants.values()):
+        for grant in list(manager.renewer.grants.values()):
             # A daemon thread is still at work under its lease, which must be left to lapse.
             if grant.thread and not (grant.thread.daemon and grant.thread.is_alive()):
-                custody.release(grant)
+                manager.release(grant)
         with suppress(DBLockError):
-            custody.releases.write()
+            manager.releases.write()

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, MetaData, create_engine, event, text
+from sqlalchemy import URL, Connection, Engine, MetaData, Table, create_engine, event, text
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.schema import CreateTable
 
+from ..errors import ConfigurationError
 from . import urls
 from .dialects import DIALECTS
-from .errors import ConfigurationError
 from .records import Grant
-from .table import lock_table
+from .servers import SERVERS
+from .tables import define_tables
 
 _our_connect_args: ContextVar[dict[str, Any] | None] = ContextVar("connect_args", default=None)
 
@@ -27,22 +28,24 @@ class Database:
     ) -> None:
         self.engine = _engine(source, engine_options)
         self.create_table = create_table
-        self.table = lock_table(table, MetaData())
+        self.table, self.waiters_table = define_tables(table, MetaData())
+        self.server = SERVERS[self.engine.dialect.name]()
+        quote = self.engine.dialect.identifier_preparer.format_table
         self.dialect = DIALECTS[self.engine.dialect.name](
-            self.engine.dialect.identifier_preparer.format_table(self.table)
+            quote(self.table), quote(self.waiters_table)
         )
         self.place = urls.describe(self.engine.url)
         self.in_memory = urls.is_in_memory(self.engine.url)
         if not event.contains(self.engine, "do_connect", _connect_with_timeouts):
             event.listen(self.engine, "do_connect", _connect_with_timeouts)
 
-    def ddl(self) -> str:
-        statement = CreateTable(self.table, if_not_exists=True)
+    def ddl(self, table: Table) -> str:
+        statement = CreateTable(table, if_not_exists=True)
         return str(statement.compile(dialect=self.engine.dialect)).strip()
 
     def connect(self) -> Any:
         """A new driver connection, in autocommit, that the engine's own pool never sees."""
-        arguments = dict(self.dialect.connect_args)
+        arguments = dict(self.server.connect_args)
         if self.engine.driver == "psycopg":
             arguments["prepare_threshold"] = None  # PgBouncer loses prepared statements
         reset = _our_connect_args.set(arguments)
@@ -58,7 +61,7 @@ class Database:
         pooled.detach()
         connection.rollback()
         self.engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
-        for statement in self.dialect.session_setup:
+        for statement in self.server.session_setup:
             connection.cursor().execute(statement)
         self.dialect.learn(connection)
         return connection
@@ -84,7 +87,7 @@ class Database:
         found = connection.execute(
             text(self.dialect.fence(held)), {"key": grant.key, "owner": grant.owner}
         ).all()
-        if not self.dialect.in_transaction(connection.connection.dbapi_connection):
+        if not self.server.in_transaction(connection.connection.dbapi_connection):
             raise ConfigurationError("fence() needs a transaction; this connection autocommits")
         return bool(found)
 

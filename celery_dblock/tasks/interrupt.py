@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from kombu.utils.compat import detect_environment
 
+from ..db.records import STOP_GRACE
+from ..errors import LeaseLost
 from ..keeper.wire import STOP_SIGNAL
-from ..locks.errors import LeaseLost
 from ..locks.lease import Lease
-from ..locks.records import STOP_GRACE
 
 T = TypeVar("T")
 
-_running: ContextVar[tuple["Stopper", ...]] = ContextVar("stoppers", default=())
+_running: ContextVar[tuple["Interrupter", ...]] = ContextVar("interrupters", default=())
 
 
 def install_signal_handler() -> None:
@@ -27,16 +27,16 @@ def install_signal_handler() -> None:
 
 def _on_signal(_number: int, _frame: object) -> None:
     """Reaches a body that blocks in a system call or never yields."""
-    for stopper in _running.get():
-        if stopper.is_running:
-            lease = stopper.lease
+    for interrupter in _running.get():
+        if interrupter.is_running:
+            lease = interrupter.lease
             if not lease._grant.lost:
-                lease._custody.confirm(lease._grant)
-            if stopper.is_due():
+                lease._manager.confirm(lease._grant)
+            if interrupter.is_due():
                 raise lease._error()
 
 
-class Stopper:
+class Interrupter:
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.is_running = False

@@ -9,11 +9,11 @@ from itertools import chain
 from time import monotonic
 from typing import Any
 
-from . import keys
-from .errors import DBLockError, RowBlocked, StoreUnavailable
-from .records import MICROSECONDS, TIMEOUT, Claim, Displaces, Grant, Holders, Row, escape
+from ..db import keys
+from ..db.records import MICROSECONDS, TIMEOUT, Displaces, Grant, Holders, LockRequest, Row, escape
+from ..db.store import Store
+from ..errors import DBLockError, RowBlocked, StoreUnavailable
 from .releases import ReleaseQueue
-from .store import Store
 
 Outcome = Grant | Holders | DBLockError
 
@@ -23,7 +23,7 @@ _MOST_REMEMBERED = 4096
 
 @dataclass(slots=True)
 class _Bid:
-    claim: Claim
+    claim: LockRequest
     key: str
     token: int | None = None  # None: the database's clock
     sent_at: float | None = None
@@ -47,7 +47,7 @@ class Taker:
         # Keys that were refused last time are read first: a read is cheap and waits for no fence.
         self._contended: set[str] = set()
 
-    def take(self, claims: Sequence[Claim], riders: list[Grant]) -> list[Outcome]:
+    def take(self, claims: Sequence[LockRequest], riders: list[Grant]) -> list[Outcome]:
         """``riders`` are releases, which share the first commit if there is one."""
         undecided = bids = [_Bid(claim, claim.key) for claim in claims]
         give_up_at = monotonic() + 3 * TIMEOUT
@@ -166,5 +166,5 @@ class Taker:
         return self._store.sql.take(count, displaces)
 
 
-def _may_pass_cooldown(claim: Claim, row: Row) -> bool:
+def _may_pass_cooldown(claim: LockRequest, row: Row) -> bool:
     return claim.displaces == "own_cooldown" and row.task_id == claim.task_id

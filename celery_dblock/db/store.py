@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..errors import StoreUnavailable
 from . import keys
-from .errors import StoreUnavailable
 from .records import MICROSECONDS, Grant, Holders, Row, escape, unescape
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Store:
 
     def owned_by(self, prefix: str) -> list[Row]:
         held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND {self.sql.running}"
-        return self._select(held, (prefix,), upkeep=True)
+        return self._select(held, (prefix,), maintenance=True)
 
     def line(self, key: str, lock_key: str) -> Line:
         """Counts the waiters before this one. Those at the front have a ``held_until``."""
@@ -99,9 +99,9 @@ class Store:
         renewal = self.sql.update(
             f"expires_at = {self.sql.greatest}(expires_at, {now} + ttl)", held, wait=wait
         )
-        if self._run(renewal, parameters, upkeep=not wait).matched == len(grants):
+        if self._run(renewal, parameters, maintenance=not wait).matched == len(grants):
             return None
-        rows = self._select(held, parameters, upkeep=not wait)
+        rows = self._select(held, parameters, maintenance=not wait)
         return {row.owner: row.expires_at - row.now for row in rows}
 
     def release(self, grant: Grant) -> bool:
@@ -113,9 +113,9 @@ class Store:
         """Returns the owners that are still in place, because their rows are locked just now."""
         where, parameters = _owned(grants)
         release = self.sql.update(self._released, where, wait=False)
-        if self._run(release, parameters, upkeep=True).matched == len(grants):
+        if self._run(release, parameters, maintenance=True).matched == len(grants):
             return set()
-        return {row.owner for row in self._select(where, parameters, upkeep=True)}
+        return {row.owner for row in self._select(where, parameters, maintenance=True)}
 
     def mark_finishing(self, grants: Sequence[Grant]) -> None:
         where, parameters = _owned(grants)
@@ -153,12 +153,14 @@ class Store:
         deleted = self._run(sql.delete(f"lock_key IN ({_marks(len(found))}) AND {dead}"), row_keys)
         return deleted.matched, row_keys[-1] if len(found) == PURGE_BATCH else None
 
-    def _select(self, where: str, parameters: Sequence[Any], *, upkeep: bool = False) -> list[Row]:
+    def _select(
+        self, where: str, parameters: Sequence[Any], *, maintenance: bool = False
+    ) -> list[Row]:
         sql = self.sql
         lines = self._run(
             f"SELECT {sql.joined(sql.read_only, sql.row)} FROM {sql.table} WHERE {where}",
             parameters,
-            upkeep=upkeep,
+            maintenance=maintenance,
         ).rows
         if lines and not lines[0][0].startswith(("0", "OFF")):
             # A demoted primary still answers, with rows that have since changed elsewhere.

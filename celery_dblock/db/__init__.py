@@ -1,0 +1,1 @@
+"""Tables, connections and all SQL. Nothing here knows Celery."""
