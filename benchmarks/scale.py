@@ -86,7 +86,7 @@ def include_args(_bench):
     }
     rows = []
     for name, data in payloads.items():
-        actions = {1: partial(spec_of(task).tag, task, [data], {}), 2: partial(dumps, [data])}
+        actions = {1: partial(spec_of(task).locks, task, [data], {}), 2: partial(dumps, [data])}
         digest, encoding = medians(actions, rounds=5, each=3).values()
         rows.append([name, digest * 1000, digest / encoding])
     show("include_args", ["payload", "ms", "over encoding the message"], rows)

@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING
 
 from . import signals
 from .db.records import LockInfo
+from .db.waiters import WaiterInfo
 from .errors import ConfigurationError, DBLockError, LeaseLost, LockHeld, StoreUnavailable
 from .locks.lease import Lease
 from .locks.locker import Locker
+from .locks.tags import Tag
 from .tasks import purge as _purge  # noqa: F401 (registers itself)
 from .tasks import worker as _worker  # noqa: F401 (registers itself)
 from .tasks.apps import get_locker
@@ -35,6 +37,8 @@ __all__ = [
     "Locker",
     "SingleInstanceTask",
     "StoreUnavailable",
+    "Tag",
+    "WaiterInfo",
     "current_lease",
     "get_locker",
     "metadata",

@@ -1,14 +1,17 @@
-"""A thread that exists only while it has work, so that an unused Locker costs nothing."""
+"""Threads that exist only while they have work, so that an unused Locker costs nothing."""
 
 import logging
 import threading
 from collections.abc import Callable
 from math import inf
-from time import monotonic
+from time import monotonic, sleep
+
+from .errors import DBLockError
 
 logger = logging.getLogger("celery_dblock")
 
 _IDLE_LIFE = 5.0
+_RETRY_AFTER = 0.25
 
 
 class Background:
@@ -50,3 +53,35 @@ class Background:
                     return False
             self._due = inf
             return True
+
+
+class Jobs:
+    """Writes that nobody waits for. One runs again if the database fails it, or it returns True."""
+
+    def __init__(self, name: str) -> None:
+        self._due: dict[Callable[[], bool | None], float] = {}
+        self._runner = Background(name, self._run)
+
+    def add(self, job: Callable[[], bool | None], delay: float = 0) -> None:
+        self._due[job] = due = monotonic() + delay
+        self._runner.run_by(due)
+
+    def drain(self, timeout: float) -> None:
+        give_up_at = monotonic() + timeout
+        while self._due and monotonic() < give_up_at:
+            sleep(0.01)
+
+    def _run(self) -> float:
+        for job, due in list(self._due.items()):
+            if due <= monotonic():
+                again = None
+                try:
+                    again = job()
+                except DBLockError:
+                    again = True
+                finally:
+                    if again:
+                        self._due[job] = monotonic() + _RETRY_AFTER
+                    else:
+                        del self._due[job]
+        return min(list(self._due.values()), default=inf)

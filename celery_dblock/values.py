@@ -12,6 +12,7 @@ DEFAULT_TABLE = "celery_dblock"
 MAX_TAG_LENGTH = 4096
 MAX_SECONDS = 10 * 365 * 86400
 MAX_LIMIT = 10_000
+MAX_TAGS = 100
 
 
 def seconds(name: str, value: object, *, allow_zero: bool = False) -> float:

@@ -57,7 +57,8 @@ def is_running(process):
 
 def drop_table(locker):
     with suppress(SQLAlchemyError):
-        locker._acquirer.database.table.drop(locker._acquirer.database.engine, checkfirst=True)
+        database = locker._acquirer.database
+        database.table.metadata.drop_all(database.engine)
 
 
 def show(folder, cleanup):

@@ -62,6 +62,7 @@ def _forget_leases():
     for leftover in list(manager._managers):
         leftover.renewer.grants.clear()
         leftover.releases._pending.clear()
+        leftover.releases._markers.clear()
         leftover.store.connections.disconnect()
 
 

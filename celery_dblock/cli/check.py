@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from ..db import keys
 from ..db.store import Store
 from ..errors import ConfigurationError
-from ..locks.locker import Locker
+from ..locks.acquirer import Acquirer
+from ..locks.locker import LockerOn
 
 
 class Finding(NamedTuple):
@@ -17,9 +18,9 @@ class Finding(NamedTuple):
     text: str
 
 
-def diagnose(locker: Locker) -> Iterator[Finding]:
+def diagnose(acquirer: Acquirer) -> Iterator[Finding]:
     """Raises at the first thing that would keep a worker from locking."""
-    ask, database = locker._acquirer.manager.call, locker._acquirer.database
+    ask, database = acquirer.manager.call, acquirer.database
     ask(_first_value, "SELECT 1")
     version = ".".join(map(str, database.engine.dialect.server_version_info or ()))
     yield Finding("ok", f"connected to {database.place} (version {version})")
@@ -39,10 +40,9 @@ def diagnose(locker: Locker) -> Iterator[Finding]:
             yield Finding("warning", meaning.format(value))
 
     tag = f"celery_dblock.check:{os.urandom(8).hex()}"
-    with locker.hold(tag) as lease:
+    with LockerOn(acquirer).hold(tag):
         yield Finding("ok", f"the table {database.table.fullname} takes locks")
-        ask(Store.renew, [lease._grant])
-        if not ask(Store.holders, lease._grant.key):
+        if not ask(Store.holders, [keys.digest(tag)]):
             raise ConfigurationError("a lock that was just taken cannot be read back")
     ask(_delete, keys.make(tag, keys.LOCK, 0))
     yield Finding("ok", "the user may select, insert, update and delete")

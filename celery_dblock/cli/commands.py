@@ -8,11 +8,15 @@ from typing import Any
 import click
 
 from ..db import keys
+from ..db.records import Row
 from ..db.store import Store
+from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
-from ..locks.locker import Locker
+from ..locks.acquirer import Acquirer
 from ..tasks.settings import Settings
 from ..values import DEFAULT_TABLE, valid_tag
+from ..waiting import endings
+from ..waiting.broker import Broker
 from . import listing
 from .check import diagnose
 
@@ -36,17 +40,58 @@ def dblock(url: str | None, table: str | None) -> None:
 @click.argument("pattern", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the locks as a JSON array.")
 def list_locks(pattern: str | None, as_json: bool) -> None:
-    """Show what is held. PATTERN is part of a tag, or a glob such as 'order:*'."""
+    """Show what is held. PATTERN is part of a tag or a task's name, or a glob such as 'a:*'."""
     gc.disable()  # on a large table, it would take a third of the time and find nothing
     try:
-        kinds = [keys.LOCK] if as_json else [keys.LOCK, keys.UNIQUE]
-        rows = _locker()._acquirer.taken_rows(*kinds)
+        kinds = [keys.LOCK, keys.SHARE] + ([] if as_json else [keys.UNIQUE])
+        rows = _acquirer().taken_rows(*kinds)
         if pattern:
-            rows = [row for row in rows if pattern in row.tag or fnmatchcase(row.tag, pattern)]
+            rows = [row for row in rows if _matches(row, pattern)]
         text = listing.as_json(rows) if as_json else listing.as_table(rows)
     finally:
         gc.enable()
     click.echo(text or "Nothing is held.", color=True)  # it is escaped: no codes to strip
+
+
+@dblock.command("waiters")
+@click.argument("pattern", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print each waiter, in a JSON array.")
+def list_waiters(pattern: str | None, as_json: bool) -> None:
+    """Show how many tasks wait for each tag. PATTERN is as for list, or a task's id."""
+    rows = [row for row in _acquirer().waiting_rows() if not pattern or _matches(row, pattern)]
+    text = listing.waiters_as_json(rows) if as_json else listing.waiters_as_table(rows)
+    click.echo(text or "Nothing is waiting.", color=True)
+
+
+@dblock.command()
+@click.argument("task_id_or_pattern")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def cancel(task_id_or_pattern: str, yes: bool) -> None:
+    """Drop waiters. They become REVOKED, and their canvases fail. '*' matches all."""
+    if not task_id_or_pattern:
+        raise click.UsageError("the pattern is empty; write '*' to cancel every waiter")
+    acquirer, app = _acquirer(), _app()
+    rows = [row for row in acquirer.waiting_rows() if _matches(row, task_id_or_pattern)]
+    if not (count := len({row.attempt for row in rows})):
+        raise click.ClickException(f"no waiter matches {task_id_or_pattern!r}")
+    click.echo(listing.waiters_as_table(rows), color=True)
+    if not yes:
+        click.confirm(f"Cancel {count} waiter(s)?", abort=True)
+    endings.cancel(acquirer, rows)
+    if app:  # so that their states are stored even if no worker is up
+        broker = Broker(app)
+        while endings.Endings(app, acquirer, broker).finish([broker.name]):
+            pass
+    click.echo(f"Cancelled {count} waiter(s).")
+
+
+@dblock.command()
+def migrate() -> None:
+    """Bring the tables to today's format. It is safe to repeat, and while workers run."""
+    acquirer = _acquirer()
+    acquirer.manager.call(Store.create_tables)
+    database = acquirer.database
+    click.echo(f"{database.table.fullname} and {database.waiters_table.fullname} are up to date.")
 
 
 @dblock.command()
@@ -54,7 +99,7 @@ def list_locks(pattern: str | None, as_json: bool) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def release(tag: str, yes: bool) -> None:
     """Free TAG whoever holds it. A task that still runs is stopped at its next renewal."""
-    ask = _locker()._acquirer.manager.call
+    ask = _acquirer().manager.call
     rows = ask(Store.blockers, valid_tag(tag))
     if not rows:
         raise click.ClickException(f"{tag!r} is not held")
@@ -70,13 +115,13 @@ def release(tag: str, yes: bool) -> None:
 @dblock.command()
 def purge() -> None:
     """Delete the rows that have been free for over 10 seconds."""
-    click.echo(f"Purged {_locker().purge()} row(s).")
+    click.echo(f"Purged {_acquirer().purge()} row(s).")
 
 
 @dblock.command()
 def schema() -> None:
     """Print the tables' DDL. Connects to nothing."""
-    database = _locker()._acquirer.database
+    database = _acquirer().database
     for table in (database.table, database.waiters_table):
         click.echo(database.ddl(table) + ";")
 
@@ -84,23 +129,27 @@ def schema() -> None:
 @dblock.command()
 def check() -> None:
     """Test the connection, rights and table, and report settings that weaken the guarantees."""
-    for finding in diagnose(_locker(may_create=True)):
+    for finding in diagnose(_acquirer(may_create=True)):
         click.echo(f"{finding.level:8}{finding.text}")
 
 
-def _locker(may_create: bool = False) -> Locker:
+def _matches(row: Row | Waiter, pattern: str) -> bool:
+    names = row.tag, row.task_name
+    return pattern == row.task_id or any(pattern in n or fnmatchcase(n, pattern) for n in names)
+
+
+def _app() -> Any:
+    return getattr(click.get_current_context().find_root().obj, "app", None)
+
+
+def _acquirer(may_create: bool = False) -> Acquirer:
     """Looking must not create a table: in the wrong database, it would show that all is free."""
-    ctx = click.get_current_context()
+    ctx, app = click.get_current_context(), _app()
     given = ctx.parent.params if ctx.parent else {}
-    app = getattr(ctx.find_root().obj, "app", None)
     conf = app.conf if app else {}
     url = given["url"] or conf.get("dblock_url") or os.environ.get("DBLOCK_URL")
     if not url and not app:
         raise ConfigurationError("give --url, set DBLOCK_URL, or run 'celery -A app dblock'")
     settings = Settings.read(conf, dblock_url=url, dblock_table=given["table"])
-    return Locker(
-        settings.url,
-        table=settings.table,
-        create_table=may_create and settings.create_table,
-        engine_options=settings.engine_options,
-    )
+    create_table = may_create and settings.create_table
+    return Acquirer(settings.url, settings.table, create_table, settings.engine_options)

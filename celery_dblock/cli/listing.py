@@ -2,15 +2,19 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
 
 from wcwidth import wcswidth
 
 from ..db import keys
 from ..db.records import MICROSECONDS, Row, escape
+from ..db.waiters import Waiter
 
 _HEADINGS = ("TAG", "TASK", "HOLDER", "HELD FOR", "EXPIRES IN")
+_WAITER_HEADINGS = ("TAG", "WAITERS", "OLDEST", "NEXT", "STRANDED")
 _WIDEST_COLUMN = 80  # a longer cell is shown whole, and shifts only its own line
 
 
@@ -35,9 +39,49 @@ def as_json(rows: Sequence[Row]) -> str:
 
 
 def as_table(rows: Sequence[Row]) -> str:
+    return _table(_HEADINGS, map(_cells, rows)) if rows else ""
+
+
+def waiters_as_json(rows: Sequence[Waiter]) -> str:
+    """``WaiterInfo``'s fields."""
+    return json.dumps(
+        [
+            {
+                "tag": row.tag,
+                "task_id": row.task_id,
+                "task_name": row.task_name,
+                "since": _timestamp(row.since),
+                "due_at": _timestamp(row.due_at),
+                "stranded": row.stranded,
+            }
+            for row in rows
+        ],
+        check_circular=False,
+    )
+
+
+def waiters_as_table(rows: Sequence[Waiter]) -> str:
+    by_tag = (list(queue) for _, queue in groupby(rows, attrgetter("tag")))
+    return _table(_WAITER_HEADINGS, map(_summary, by_tag)) if rows else ""
+
+
+def _summary(queue: Sequence[Waiter]) -> tuple[str, ...]:
+    stranded = [row for row in queue if row.stranded]
+    first = next((row for row in queue if not row.stranded), queue[0])
+    needs = sorted({f"{row.task_name} on queue {row.queue}" for row in stranded})
+    return (
+        printable(first.tag),
+        str(len(queue)),
+        _duration(max(row.now - row.since for row in queue) // MICROSECONDS),
+        printable(f"{first.task_name}[{first.task_id}]"),
+        printable(f"{len(stranded)}: no worker runs {', '.join(needs)}") if stranded else "-",
+    )
+
+
+def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     """By hand, because table libraries take many seconds over 100,000 rows."""
     columns = []
-    for column in zip(_HEADINGS, *map(_cells, rows), strict=True) if rows else ():
+    for column in zip(headings, *lines, strict=True):
         widths = [len(cell) if cell.isascii() else wcswidth(cell) for cell in column]
         widest = min(max(widths), _WIDEST_COLUMN)
         columns.append([c + " " * (widest - w) for c, w in zip(column, widths, strict=True)])
@@ -57,6 +101,10 @@ def _cells(row: Row) -> tuple[str, ...]:
         holder += " (unique)"
     elif not row.running:
         holder += " (cooldown)"
+    elif row.reserved:
+        holder += " (reserved)"
+    elif keys.kind_of(row.key) == keys.SHARE:
+        holder += " (shared)"
     return (
         *map(printable, (row.tag, task, holder)),
         _duration((row.now - row.acquired_at) // MICROSECONDS),

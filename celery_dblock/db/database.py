@@ -83,13 +83,15 @@ class Database:
                     f"not {type(connection).__name__}"
                 )
             connection = connection.connection()
-        held = f"lock_key = :key AND owner = :owner AND {self.dialect.running}"
+        row_keys = {f"key{index}": key for index, key in enumerate(grant.tokens)}
+        names = ", ".join(f":{name}" for name in row_keys)
+        held = f"lock_key IN ({names}) AND owner = :owner AND {self.dialect.running}"
         found = connection.execute(
-            text(self.dialect.fence(held)), {"key": grant.key, "owner": grant.owner}
+            text(self.dialect.fence(held)), {**row_keys, "owner": grant.owner}
         ).all()
         if not self.server.in_transaction(connection.connection.dbapi_connection):
             raise ConfigurationError("fence() needs a transaction; this connection autocommits")
-        return bool(found)
+        return len(found) == len(row_keys)
 
 
 def _engine(source: str | URL | Engine, options: Mapping[str, Any]) -> Engine:

@@ -38,23 +38,43 @@ class Dialect(ABC):
     def learn(self, connection: Any) -> None:  # noqa: B027
         """Adapt to the server behind a new connection."""
 
-    def take(self, count: int, displaces: Displaces) -> str:
+    def upsert(self, count: int, displaces: Displaces) -> str:
         new = "excluded.{}".format
         changes = ", ".join(f"{column} = {new(column)}" for column in ("owner", *_REPLACED))
         return (
             f"{self._insert(count, self.first_now, self.now)} "
             f"ON CONFLICT (lock_key) DO UPDATE SET {changes}, "
             f"token = {self.greatest}({self.table}.token + 1, excluded.token) "
-            f"WHERE {self._may_take(displaces, 'excluded.{}')} RETURNING owner, token"
+            f"WHERE {self._is_free(displaces, 'excluded.{}')} RETURNING lock_key, token"
         )
 
     @property
     def first_now(self) -> str:
         return self.now
 
-    def winners(self, rows: list[Any], insert_id: int, bids: dict[str, int | None]) -> Any:
-        """The tokens, by owner, of the bids that a take is known to have won."""
+    def winners(self, rows: list[Any], insert_id: int, tokens: dict[str, int | None]) -> Any:
+        """The tokens, by key, of the rows that an upsert is known to have won."""
         return dict(rows)
+
+    def concat(self, *parts: str) -> str:
+        return f"({' || '.join(parts)})"
+
+    def distinct(self, column: str, spans: int, most: int) -> str:
+        """A query for the waiters' distinct values in some spans, each given by two parameters.
+
+        It steps from value to value in the index, so its cost does not grow with their rows.
+        """
+        following = f"(SELECT MIN({column}) FROM {self.waiters} WHERE {column} > {{}})"
+        return (
+            f"WITH RECURSIVE steps (found, high) AS ("
+            f"SELECT {following.format('column1')}, column2 "
+            f"FROM (VALUES {', '.join(['(%s, %s)'] * spans)}) AS spans UNION ALL "
+            f"SELECT {following.format('found')}, high FROM steps WHERE found < high) "
+            f"SELECT found FROM steps WHERE found < high LIMIT {most}"
+        )
+
+    def insert_if_new(self, insert: str) -> str:
+        return f"{insert} ON CONFLICT DO NOTHING"
 
     def update(self, changes: str, where: str, *, wait: bool) -> str:
         """With ``wait=False``, rows that a transaction has locked are left out."""
@@ -81,7 +101,7 @@ class Dialect(ABC):
             f"VALUES {', '.join([row(first_now), *[row(self.now)] * (count - 1)])}"
         )
 
-    def _may_take(self, displaces: Displaces, new_column: str) -> str:
+    def _is_free(self, displaces: Displaces, new_column: str) -> str:
         old, new = self.table, new_column.format
         lapsed = f"({old}.ttl = 0 OR {old}.expires_at <= {new('acquired_at')})"
         cooled = f"{old}.held_until <= {self.greatest}({new('acquired_at')}, {old}.acquired_at)"
@@ -106,10 +126,10 @@ class MySQL(Dialect):
         numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
         self._has_row_alias = "mariadb" not in version.lower() and numbers >= (8, 0, 19)
 
-    def take(self, count: int, displaces: Displaces) -> str:
+    def upsert(self, count: int, displaces: Displaces) -> str:
         """There is no RETURNING, so the insert id brings the answer in the same round trip.
 
-        It is the statement's clock if every row was won with the token that it bid, else zero.
+        It is the statement's clock if every row was won with the token it asked for, else zero.
         """
         alias, new = (" AS new", "new.{}") if self._has_row_alias else ("", "VALUES({})")
         old, token = self.table, new.format("token")
@@ -118,13 +138,26 @@ class MySQL(Dialect):
         return (
             f"{self._insert(count, f'LAST_INSERT_ID({self.now})', 'acquired_at')}{alias} "
             f"ON DUPLICATE KEY UPDATE "
-            f"owner = IF({self._may_take(displaces, new)}, {new.format('owner')}, {old}.owner), "
+            f"owner = IF({self._is_free(displaces, new)}, {new.format('owner')}, {old}.owner), "
             f"token = IF({won} AND {old}.token < {token}, {token}, "
             f"{old}.token + ({won}) + LAST_INSERT_ID(0)), {changes}"
         )
 
-    def winners(self, rows: list[Any], insert_id: int, bids: dict[str, int | None]) -> Any:
-        return {owner: token or insert_id for owner, token in bids.items()} if insert_id else {}
+    def winners(self, rows: list[Any], insert_id: int, tokens: dict[str, int | None]) -> Any:
+        return {key: token or insert_id for key, token in tokens.items()} if insert_id else {}
+
+    def concat(self, *parts: str) -> str:
+        return f"CONCAT({', '.join(parts)})"
+
+    def distinct(self, column: str, spans: int, most: int) -> str:
+        within = " OR ".join([f"({column} > %s AND {column} < %s)"] * spans)
+        return (
+            f"SELECT {column} AS found FROM {self.waiters} WHERE {within} "
+            f"GROUP BY {column} ORDER BY {column} LIMIT {most}"
+        )
+
+    def insert_if_new(self, insert: str) -> str:
+        return f"{insert} ON DUPLICATE KEY UPDATE since = since"
 
     def update(self, changes: str, where: str, *, wait: bool) -> str:
         if wait:

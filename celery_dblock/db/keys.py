@@ -1,19 +1,28 @@
 """Row keys: ``<digest of the tag>:<kind>:<detail>``, so that a tag's rows sort together.
 
-A digest makes the comparison exact under any collation, and keeps the key short.
+A digest makes the comparison exact under any collation, and keeps the key short. Rows that
+belong to no tag have ``x`` for a digest, which sorts them after all the rest.
 """
 
 from hashlib import sha256
 
 LOCK = "lock"  # detail: the slot, from 0 to limit - 1
+SHARE = "share"  # detail: the holder's first owner
 UNIQUE = "unique"  # detail: the task; the row names its queued or running copy
-NEWEST = "newest"  # detail: the task; the row names the copy that coalesced triggers rely on
-LINE = "line"  # detail: a waiter's ticket
+
+CLAIM = "x:claim:"  # + attempt: a worker has fetched this waiter
+# Markers have no owner. Each is set until its ``held_until``.
+DONE = "x:done:"  # + attempt: it must not run again
+NEWEST = "x:newest:"  # + task, tags and sender: the token is when its newest run was sent
+ROUTE = "x:route:"  # + route: a live worker can run these waiters
+STOP = "x:stop:"  # + owner: its task is to be stopped
 
 DIGEST_LENGTH = 32
+LAST_TAG = "g"  # above every digest
 
 
-def digest(text: str) -> str:
+def digest(*parts: object) -> str:
+    text = "\0".join(map(str, parts))
     return sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:DIGEST_LENGTH]
 
 
@@ -25,9 +34,9 @@ def kind_of(key: str) -> str:
     return key.split(":")[1]
 
 
-def family(key: str) -> str:
-    """The prefix that all keys of this tag and kind share."""
-    return key[: key.rindex(":") + 1]
+def subject(key: str) -> str:
+    """The tag's digest, or the whole key of a row that has no tag."""
+    return key if key > LAST_TAG else key[:DIGEST_LENGTH]
 
 
 def span(prefix: str) -> tuple[str, str]:

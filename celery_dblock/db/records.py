@@ -1,11 +1,14 @@
 """What is asked of the store, and what it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
+from operator import attrgetter
 from threading import Thread
 from time import monotonic
 from typing import Literal, NamedTuple
+
+from . import keys
 
 # A lease's timetable, in fractions of its ttl from the sending of its last good renewal.
 # RENEW_AFTER plus an outage of two thirds, plus one timeout, must stay under GIVE_UP_AFTER;
@@ -22,38 +25,69 @@ MICROSECONDS = 1_000_000
 
 Displaces = Literal["nobody", "own_cooldown", "own_task", "anybody"]
 
+# An owner is 32 hex digits. These words in one tell what kind of holder it is.
+GATE = "shared"  # keeps slot 0 from plain holders for as long as the tag has sharers
+FOR_MESSAGE = "-sent"  # a reservation for a task that is in the broker
+FOR_WAITER = "-next"  # a reservation for a waiter that is on its way into a pool
 
-class LockRequest(NamedTuple):
-    """One attempt to take a row. Repeating it, with the same owner, is harmless."""
+
+class Lock(NamedTuple):
+    """One thing to hold. ``key`` is its row, or that of its first slot."""
 
     key: str
     tag: str
+    limit: int = 1
+    shared: bool = False
+
+    @classmethod
+    def on(cls, tag: str, limit: int = 1, shared: bool = False) -> "Lock":
+        return cls(keys.make(tag, keys.LOCK, 0), tag, limit, shared)
+
+    @property
+    def digest(self) -> str:
+        return self.key[: keys.DIGEST_LENGTH]
+
+
+class LockRequest(NamedTuple):
+    """One attempt to acquire all of these locks. Repeating it, with the same owner, is harmless."""
+
+    locks: tuple[Lock, ...]
     owner: str
     ttl: float
     pid: int
     task_id: str = ""
     task_name: str = ""
-    limit: int = 1
     min_hold: float = 0
     displaces: Displaces = "nobody"
     renew: bool = True
     stops_holder: bool = False
+    wakes: bool = False  # its release is reported, so that the next waiter starts at once
+
+    def grant(self, tokens: dict[str, int], sent_at: float) -> "Grant":
+        return Grant(
+            *(tokens, self.owner, self.ttl, self.pid, sent_at, self.task_id, self.renew),
+            *(self.stops_holder, self.wakes, self.min_hold > 0),
+        )
 
 
 @dataclass(slots=True, eq=False)
 class Grant:
-    """A row that was taken. Times are on the monotonic clock, which a host's processes share."""
+    """One owner's rows. Times are on the monotonic clock, which a host's processes share."""
 
-    key: str
+    tokens: dict[str, int]  # by key, in the order of the request's locks
     owner: str
-    token: int
     ttl: float
     pid: int
     renewed_at: float
+    task_id: str = ""
     renew: bool = True
     stops_holder: bool = False
-    lost: bool = False
+    wakes: bool = False
     release_alone: bool = False  # it has a cooldown to keep, or a fence that may block
+    awaited: bool = False  # others are likely to wait for it, so its release is not delayed
+    unused: bool = False  # no body ran under it, so its release cancels its cooldown
+    lost: bool = False
+    stopped: bool = False  # somebody has asked for its task to be stopped
     # These mean something in one process only.
     known_since: float = field(default_factory=monotonic)
     on_lost: Callable[[], None] | None = None
@@ -64,10 +98,10 @@ class Grant:
         return self.renewed_at + self.ttl * (GIVE_UP_AFTER if self.renew else 1)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Grant, (
-            *(self.key, self.owner, self.token, self.ttl, self.pid),
-            *(self.renewed_at, self.renew, self.stops_holder, self.lost, self.release_alone),
-        )
+        return Grant, _portable(self)
+
+
+_portable = attrgetter(*[field.name for field in fields(Grant)][:-3])
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +147,11 @@ class Row(NamedTuple):
         return self.running or self.held_until > max(self.now, self.acquired_at)
 
     @property
+    def reserved(self) -> bool:
+        """Held for a task that has not started."""
+        return FOR_MESSAGE in self.owner or FOR_WAITER in self.owner
+
+    @property
     def free_at(self) -> int:
         return max(self.expires_at, self.held_until)
 
@@ -132,16 +171,25 @@ class Row(NamedTuple):
             self.pid,
             self.task_id or None,
             self.task_name or None,
-            datetime.fromtimestamp(self.acquired_at / MICROSECONDS, timezone.utc),
-            datetime.fromtimestamp(self.free_at / MICROSECONDS, timezone.utc),
+            as_datetime(self.acquired_at),
+            as_datetime(self.free_at),
         )
 
 
 Holders = list[Row]
 
 
-def describe_refusal(tag: str, holders: Holders) -> str:
+def as_datetime(microseconds: int) -> datetime:
+    return datetime.fromtimestamp(microseconds / MICROSECONDS, timezone.utc)
+
+
+def as_microseconds(seconds: float) -> int:
+    return round(seconds * MICROSECONDS)
+
+
+def describe_refusal(holders: Holders) -> str:
     first = holders[0]
+    tag = first.tag
     who = f"{escape(first.host)}:{first.pid}"
     if first.task_name:
         who = f"{escape(first.task_name)}[{escape(first.task_id)}] on {who}"

@@ -1,167 +1,261 @@
-"""The statements on the lock table, other than the take. Each is one autocommit round trip."""
+"""The statements on the lock table. Each is one autocommit round trip."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import socket
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import StoreUnavailable
 from . import keys
-from .records import MICROSECONDS, Grant, Holders, Row, escape, unescape
+from .records import (
+    FOR_MESSAGE,
+    GATE,
+    MICROSECONDS,
+    Displaces,
+    Grant,
+    Holders,
+    LockRequest,
+    Row,
+    as_microseconds,
+    escape,
+    unescape,
+)
 
 if TYPE_CHECKING:
     from .connections import Connections
 
+T = TypeVar("T")
+
 BATCH = 2000
 PURGE_BATCH = 500
 PAGE = 25_000
-# A freed row stays this long, so that a take which began earlier still finds its token.
+_SPANS_PER_READ = 200  # SQLite allows 1,000 terms in a condition
+# A freed row stays this long, so that an upsert which began earlier still finds its token.
 PURGE_AFTER = 10 * MICROSECONDS
-LONGEST_COUNTED_LINE = 5000
 
 
-class Line(NamedTuple):
-    now: int
-    ahead: int
-    at_front: int
-    holders: Holders  # read only if somebody is ahead
+class Write(NamedTuple):
+    """One row of an upsert. With no ttl, it is a release or a marker."""
 
-
-class Slots(NamedTuple):
-    taken: set[str]
-    mine: list[str]
-    highest_token: int
+    key: str
+    owner: str = ""
+    tag: str = ""
+    pid: int = 0
+    task_id: str = ""
+    task_name: str = ""
+    ttl: float = 0
+    min_hold: float = 0
+    token: int | None = None  # None: the database's clock
 
 
 class Store:
     def __init__(self, connections: "Connections") -> None:
         self.connections = connections
-        self.sql = connections.database.dialect
+        self.sql = sql = connections.database.dialect
         self._run = connections.execute
-        self._released = (
-            f"owner = '', ttl = 0, expires_at = {self.sql.least}(expires_at, {self.sql.now})"
-        )
-        self._release = self.sql.update(self._released, "lock_key = %s AND owner = %s", wait=True)
+        self._host = escape(socket.gethostname())
+        self._upsert = lru_cache(maxsize=256)(self._compose_upsert)
+        self._released = f"owner = '', ttl = 0, expires_at = {sql.least}(expires_at, {sql.now})"
+        self._cleared = f"{self._released}, held_until = 0"
 
-    def rows(self, row_keys: Sequence[str]) -> dict[str, Row]:
-        found = self._select(f"lock_key IN ({_marks(len(row_keys))})", row_keys)
-        return {row.key: row for row in found}
+    # Reading.
 
-    def holders(self, key: str) -> Holders:
-        """The rows of this key's tag and kind that are taken."""
-        taken = f"lock_key BETWEEN %s AND %s AND {self.sql.taken}"
-        return self._select(taken, keys.span(keys.family(key)))
+    def read(self, row_keys: Sequence[str] = (), prefixes: Sequence[str] = ()) -> list[Row]:
+        """These rows, and those whose keys start with these prefixes, taken or not."""
+        if len(prefixes) > _SPANS_PER_READ:
+            rest = self.read((), prefixes[_SPANS_PER_READ:])
+            return self.read(row_keys, prefixes[:_SPANS_PER_READ]) + rest
+        terms = [f"lock_key IN ({marks(row_keys)})"] if row_keys else []
+        terms += ["lock_key BETWEEN %s AND %s"] * len(prefixes)
+        spans = chain.from_iterable(map(keys.span, prefixes))
+        return self._select(" OR ".join(terms), [*row_keys, *spans])
 
-    def slots(self, key: str, owner: str, cooled_task_id: str | None) -> Slots:
-        """Sums up a tag's slots. The cooldown of ``cooled_task_id`` counts as the owner's."""
-        sql = self.sql
-        mine = f"owner = %s OR (task_id = %s AND NOT {sql.running})"
-        state = f"CASE WHEN NOT {sql.taken} THEN 'free' WHEN {mine} THEN 'mine' ELSE 'taken' END"
-        lines = self._run(
-            f"SELECT {sql.joined('lock_key', state, 'token')} FROM {sql.table} "
-            f"WHERE lock_key BETWEEN %s AND %s "
-            f"UNION ALL SELECT {sql.joined('0', '0', sql.now)}",
-            (owner, cooled_task_id and escape(cooled_task_id), *keys.span(keys.family(key))),
-        ).rows
-        slots = [line.split("\t") for (line,) in lines]
-        return Slots(
-            {key for key, state, _ in slots if state == "taken"},
-            [key for key, state, _ in slots if state == "mine"],
-            max(int(token) for *_, token in slots),
-        )
+    def holders(self, digests: Collection[str]) -> Holders:
+        """The locks, shares and cooldowns on these tags."""
+        prefixes = [f"{digest}:{kind}:" for digest in digests for kind in (keys.LOCK, keys.SHARE)]
+        return [row for row in self.read((), prefixes) if row.taken and row.owner != GATE]
+
+    def blockers(self, tag: str) -> Holders:
+        """All that keeps a tag's tasks from running: its holders and its send reservations."""
+        digest = keys.digest(tag)
+        reservations = self.read((), [f"{digest}:{keys.UNIQUE}:"])
+        return self.holders([digest]) + [row for row in reservations if row.taken]
 
     def page(self, after: str) -> list[Row]:
-        """The next taken rows of every kind."""
-        taken = f"lock_key > %s AND {self.sql.taken}"
-        return self._select(f"{taken} ORDER BY lock_key LIMIT {PAGE}", (after,))
+        """The next taken rows of any tag."""
+        taken = f"lock_key > %s AND lock_key < %s AND owner <> %s AND {self.sql.taken}"
+        return self._select(f"{taken} ORDER BY lock_key LIMIT {PAGE}", (after, keys.LAST_TAG, GATE))
 
     def owned_by(self, prefix: str) -> list[Row]:
         held = f"SUBSTR(owner, 1, {len(prefix)}) = %s AND {self.sql.running}"
         return self._select(held, (prefix,), maintenance=True)
 
-    def line(self, key: str, lock_key: str) -> Line:
-        """Counts the waiters before this one. Those at the front have a ``held_until``."""
-        ((now, ahead, at_front),) = self._run(
-            f"SELECT {self.sql.now}, COUNT(*), COUNT(CASE WHEN marked > 0 THEN 1 END) "
-            f"FROM (SELECT held_until - acquired_at AS marked FROM {self.sql.table} "
-            f"WHERE lock_key > %s AND lock_key < %s AND {self.sql.running} "
-            f"LIMIT {LONGEST_COUNTED_LINE}) AS waiters",
-            (keys.family(key), key),
-        ).rows
-        return Line(now, ahead, at_front, self.holders(lock_key) if ahead else [])
+    def owners_to_stop(self) -> set[str]:
+        is_set = f"lock_key BETWEEN %s AND %s AND {self.sql.taken}"
+        rows = self._select(is_set, keys.span(keys.STOP), maintenance=True)
+        return {row.key.removeprefix(keys.STOP) for row in rows}
+
+    def now(self) -> int:
+        return int(self._run(f"SELECT {self.sql.now}").rows[0][0])
+
+    # Acquiring and keeping.
+
+    def upsert(
+        self, writes: list[Write], displaces: Displaces, *, maintenance: bool = False
+    ) -> dict[str, int]:
+        """The tokens, by key, of the rows known to be won. Keys go in order, against deadlocks."""
+        parameters: list[Any] = []
+        for write in sorted(writes):
+            ttl = write.ttl and max(as_microseconds(write.ttl), 1)
+            parameters += (write.key, write.owner, escape(write.tag), self._host, write.pid)
+            parameters += (escape(write.task_id), escape(write.task_name), ttl, ttl)
+            parameters += (as_microseconds(write.min_hold), write.token)
+        reply = self._run(self._upsert(len(writes), displaces), parameters, maintenance=maintenance)
+        asked = {write.key: write.token for write in writes}
+        tokens: dict[str, int] = self.sql.winners(reply.rows, reply.insert_id, asked)
+        return tokens
+
+    def mark(self, lifetimes: Mapping[str, float], token: int | None = None) -> None:
+        """Set markers, each for so many seconds."""
+        writes = [Write(key, min_hold=seconds, token=token) for key, seconds in lifetimes.items()]
+        for batch in batches(writes, 200):
+            self.upsert(list(batch), "anybody", maintenance=True)
+
+    def transfer(self, tokens: Mapping[str, int], owner: str, to: LockRequest) -> bool:
+        """Give these rows to a new owner, with no moment at which they are free."""
+        now, rows = self.sql.now, f"lock_key IN ({marks(tokens)}) AND owner = %s"
+        changes = (
+            f"owner = %s, host = %s, pid = %s, task_id = %s, task_name = %s, ttl = %s, "
+            f"finishing = 0, token = token + 1, acquired_at = {now}, expires_at = {now} + %s, "
+            f"held_until = {self.sql.greatest}(held_until, {now} + %s)"
+        )
+        held, ttl = f"{rows} AND {self.sql.running}", as_microseconds(to.ttl)
+        values = (to.owner, self._host, to.pid, escape(to.task_id), escape(to.task_name), ttl, ttl)
+        reply = self._run(
+            self.sql.update(changes, held, wait=True),
+            (*values, as_microseconds(to.min_hold), *tokens, owner),
+        )
+        if reply.matched == len(tokens):
+            return True
+        # An earlier try, whose reply was lost, may have done it.
+        return len(self._select(held, (*tokens, to.owner))) == len(tokens)
 
     def renew(self, grants: Sequence[Grant], *, wait: bool = False) -> dict[str, int] | None:
-        """None if all were renewed; else the microseconds left to each owner that is still held.
+        """None if all were renewed; else the microseconds left to each owner that has all its rows.
 
         Without ``wait``, a row that is locked just now keeps the time that it had.
         """
-        now = self.sql.now
         where, parameters = _owned(grants)
         held = f"{where} AND {self.sql.running}"
-        renewal = self.sql.update(
-            f"expires_at = {self.sql.greatest}(expires_at, {now} + ttl)", held, wait=wait
-        )
-        if self._run(renewal, parameters, maintenance=not wait).matched == len(grants):
+        later = f"expires_at = {self.sql.greatest}(expires_at, {self.sql.now} + ttl)"
+        reply = self._run(self.sql.update(later, held, wait=wait), parameters, maintenance=not wait)
+        if reply.matched == _count_rows(grants):
             return None
         rows = self._select(held, parameters, maintenance=not wait)
-        return {row.owner: row.expires_at - row.now for row in rows}
-
-    def release(self, grant: Grant) -> bool:
-        """Returns False if the row had passed to somebody else."""
-        reply = self._run(self._release, (grant.key, grant.owner))
-        return bool(reply.matched) or reply.repeated
-
-    def release_unlocked(self, grants: Sequence[Grant]) -> set[str]:
-        """Returns the owners that are still in place, because their rows are locked just now."""
-        where, parameters = _owned(grants)
-        release = self.sql.update(self._released, where, wait=False)
-        if self._run(release, parameters, maintenance=True).matched == len(grants):
-            return set()
-        return {row.owner for row in self._select(where, parameters, maintenance=True)}
+        left = {(row.owner, row.key): row.expires_at - row.now for row in rows}
+        least = {g.owner: min(left.get((g.owner, key), 0) for key in g.tokens) for g in grants}
+        return {owner: time for owner, time in least.items() if time}
 
     def mark_finishing(self, grants: Sequence[Grant]) -> None:
         where, parameters = _owned(grants)
         self._run(self.sql.update("finishing = 1", where, wait=True), parameters)
 
-    def end_reservation(self, key: str, task_id: str) -> None:
-        theirs = "lock_key = %s AND task_id = %s AND owner <> ''"
-        self._run(self.sql.update(self._released, theirs, wait=True), (key, escape(task_id)))
+    # Releasing.
 
-    def blockers(self, tag: str) -> Holders:
-        """All that keeps a tag's tasks from running: locks, cooldowns and send reservations."""
-        kinds = (keys.LOCK, keys.UNIQUE)
-        return [row for kind in kinds for row in self.holders(keys.make(tag, kind, ""))]
+    def release(self, grant: Grant) -> bool:
+        """Returns False if a row had passed to somebody else."""
+        where, parameters = _owned([grant])
+        changes = self._cleared if grant.unused else self._released
+        reply = self._run(self.sql.update(changes, where, wait=True), parameters)
+        return reply.matched == len(grant.tokens) or reply.repeated
+
+    def release_unlocked(self, grants: Sequence[Grant]) -> set[str]:
+        """Returns the owners that are still in place, because their rows are locked just now."""
+        blocked: set[str] = set()
+        for unused, changes in ((True, self._cleared), (False, self._released)):
+            if alike := [grant for grant in grants if grant.unused == unused]:
+                where, parameters = _owned(alike)
+                release = self.sql.update(changes, where, wait=False)
+                if self._run(release, parameters, maintenance=True).matched < _count_rows(alike):
+                    blocked.update(r.owner for r in self._select(where, parameters, True))
+        return blocked
+
+    def end_reservations(
+        self,
+        task_ids: Collection[str],
+        key: str | None = None,
+        kinds: Collection[str] = (FOR_MESSAGE,),
+    ) -> Holders:
+        """Free the rows that are reserved for these tasks: under one key, or any."""
+        where = f"task_id IN ({marks(task_ids)}) AND lock_key {'=' if key else '<'} %s"
+        found = self._select(
+            f"{where} AND {self.sql.running}", (*map(escape, task_ids), key or keys.LAST_TAG)
+        )
+        self.evict(rows := [row for row in found if key or any(k in row.owner for k in kinds)])
+        return rows
 
     def evict(self, rows: Holders) -> bool:
         """By token, so that neither delay nor a repeat can free the next holder too."""
-        free = self.sql.update(
-            f"{self._released}, held_until = 0", "lock_key = %s AND token = %s", wait=True
-        )
-        return sum(self._run(free, (row.key, row.token)).matched for row in rows) > 0
+        matched = 0
+        for batch in batches(rows, _SPANS_PER_READ):
+            where = " OR ".join(["(lock_key = %s AND token = %s)"] * len(batch))
+            parameters = [value for row in batch for value in (row.key, row.token)]
+            free = self.sql.update(self._cleared, f"({where})", wait=True)
+            matched += self._run(free, parameters).matched
+        return matched > 0
+
+    def open_gates(self, gates: Sequence[Row]) -> Holders:
+        """Free the gates of tags that nobody shares any more. Returns the sharers that remain.
+
+        A sharer that joins after the gate was read raises its token, so that gate stays.
+        """
+        shares = self.read((), [f"{keys.subject(gate.key)}:{keys.SHARE}:" for gate in gates])
+        sharers = [row for row in shares if row.running]
+        self.evict_lapsed(shares)
+        in_use = {keys.subject(row.key) for row in sharers}
+        self.evict([gate for gate in gates if keys.subject(gate.key) not in in_use])
+        return sharers
+
+    def evict_lapsed(self, rows: Sequence[Row]) -> None:
+        """The write waits for a stale holder's fence, as an upsert of that row would."""
+        self.evict([row for row in rows if row.ttl and not row.taken])
 
     def purge_batch(self, after: str) -> tuple[int, str | None]:
         """Returns how many rows went, and where to go on. A delete by range would deadlock."""
         sql = self.sql
+        long_ago = f"{sql.now} - {PURGE_AFTER}"
         # A token that is ahead of the clock must stay, or the next one would be lower.
-        dead = f"{sql.free_at} < {sql.now} - {PURGE_AFTER} AND token < {sql.now}"
+        dead = f"{sql.free_at} < {long_ago} AND token < {sql.now}"
+        old_gate = f"owner = '{GATE}' AND acquired_at < {long_ago}"
         found = self._run(
-            f"SELECT lock_key FROM {sql.table} WHERE lock_key > %s AND {dead} "
-            f"ORDER BY lock_key LIMIT {PURGE_BATCH}",
+            f"SELECT lock_key, CASE WHEN {dead} THEN 1 WHEN {old_gate} THEN 2 ELSE 0 END "
+            f"FROM {sql.table} WHERE lock_key > %s ORDER BY lock_key LIMIT {PURGE_BATCH}",
             (after,),
         ).rows
-        if not found:
-            return 0, None
-        row_keys = [key for (key,) in found]
-        deleted = self._run(sql.delete(f"lock_key IN ({_marks(len(found))}) AND {dead}"), row_keys)
-        return deleted.matched, row_keys[-1] if len(found) == PURGE_BATCH else None
+        deleted = 0
+        if doomed := [key for key, state in found if state == 1]:
+            delete = sql.delete(f"lock_key IN ({marks(doomed)}) AND {dead}")
+            deleted = self._run(delete, doomed).matched
+        if gates := [key for key, state in found if state == 2]:
+            self.open_gates([row for row in self.read(gates) if row.owner == GATE])
+        return deleted, found[-1][0] if len(found) == PURGE_BATCH else None
+
+    def create_tables(self) -> None:
+        database = self.connections.database
+        for table in (database.table, database.waiters_table):
+            self._run(database.ddl(table), table=table)
+
+    def _compose_upsert(self, count: int, displaces: Displaces) -> str:
+        self.connections.greet()
+        return self.sql.upsert(count, displaces)
 
     def _select(
-        self, where: str, parameters: Sequence[Any], *, maintenance: bool = False
+        self, where: str, parameters: Sequence[Any], maintenance: bool = False
     ) -> list[Row]:
         sql = self.sql
-        lines = self._run(
-            f"SELECT {sql.joined(sql.read_only, sql.row)} FROM {sql.table} WHERE {where}",
-            parameters,
-            maintenance=maintenance,
-        ).rows
+        query = f"SELECT {sql.joined(sql.read_only, sql.row)} FROM {sql.table} WHERE {where}"
+        lines = self._run(query, parameters, maintenance=maintenance).rows
         if lines and not lines[0][0].startswith(("0", "OFF")):
             # A demoted primary still answers, with rows that have since changed elsewhere.
             self.connections.disconnect()
@@ -169,8 +263,12 @@ class Store:
         return [_parse(line) for (line,) in lines]
 
 
-def batches(grants: Sequence[Grant]) -> Iterable[Sequence[Grant]]:
-    return (grants[start : start + BATCH] for start in range(0, len(grants), BATCH))
+def batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def marks(values: Collection[object]) -> str:
+    return ", ".join(["%s"] * len(values))
 
 
 def _parse(line: str) -> Row:
@@ -182,11 +280,11 @@ def _parse(line: str) -> Row:
 
 
 def _owned(grants: Sequence[Grant]) -> tuple[str, list[str]]:
-    """An owner is unique to one take, so the two lists need no pairing."""
-    marks = _marks(len(grants))
-    parameters = [grant.key for grant in grants] + [grant.owner for grant in grants]
-    return f"lock_key IN ({marks}) AND owner IN ({marks})", parameters
+    """An owner is unique to one request, so the two lists need no pairing."""
+    row_keys = [key for grant in grants for key in grant.tokens]
+    owners = [grant.owner for grant in grants]
+    return f"lock_key IN ({marks(row_keys)}) AND owner IN ({marks(owners)})", row_keys + owners
 
 
-def _marks(count: int) -> str:
-    return ", ".join(["%s"] * count)
+def _count_rows(grants: Sequence[Grant]) -> int:
+    return sum(len(grant.tokens) for grant in grants)

@@ -1,18 +1,20 @@
-"""LeaseManager through the worker's keeper, as seen from one process that runs tasks."""
+"""The lease manager of a process in a worker: it passes everything on to the keeper."""
 
 import _socket
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
 from time import monotonic, sleep
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ..background import Background
-from ..db.records import STOP_GRACE, TIMEOUT, Grant, Holders, LockRequest
+from ..db.records import STOP_GRACE, TIMEOUT, Grant, LockRequest
 from ..db.store import Store
 from ..errors import DBLockError, StoreUnavailable
+from ..locks.manager import Event, Reservation, patience
+from ..locks.upsert import Outcome
 from .wire import Address, Channel
 
 P = ParamSpec("P")
@@ -20,14 +22,14 @@ T = TypeVar("T")
 
 _CALL_TIMEOUT = 8 * TIMEOUT  # the keeper gives up on the database well before this
 _MOST_CALLS = 32
-# The keeper may finish a take after its caller has left, so the watch outlasts the last call.
+# The keeper may finish a request after its caller has left, so the watch outlasts the last call.
 _WATCH_AFTER_USE = 2 * _CALL_TIMEOUT
 
 
 class KeeperClient:
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._wanted: dict[str, Grant | None] = {}  # None while the take is under way
+        self._wanted: dict[str, Grant | None] = {}  # None while its request is under way
         self._idle: list[Channel] = []
         self._calls = threading.Semaphore(_MOST_CALLS)
         self._notices: Channel | None = None
@@ -36,21 +38,15 @@ class KeeperClient:
         self._used_at = 0.0
         self._watch = Background("watch", self._reconcile)
 
-    def take(self, claim: LockRequest) -> Grant | Holders:
-        grant = None
+    def acquire(self, requests: Sequence[LockRequest]) -> list[Outcome]:
         try:
-            if claim.renew:
-                self._wanted[claim.owner] = None
-                self._used_at = monotonic()
-                self._watch.run_by(self._used_at + _watch_interval(claim.ttl))
-            outcome: Grant | Holders = self._call("take", claim)
-            if claim.renew and isinstance(outcome, Grant):
-                self._wanted[claim.owner] = grant = outcome
-                self._watch.run_by(monotonic() + _watch_interval(claim.ttl))
-            return outcome
-        finally:
-            if not grant:
-                self._wanted.pop(claim.owner, None)
+            return self._request(requests, "acquire", requests)
+        except DBLockError as error:
+            return [error] * len(requests)
+
+    def transfer(self, reservation: Reservation, request: LockRequest) -> Grant | None:
+        grant: Grant | None = self._request([request], "transfer", reservation, request)[0]
+        return grant
 
     def release(self, grant: Grant) -> bool:
         self._forget(grant)
@@ -62,6 +58,13 @@ class KeeperClient:
     def release_soon(self, grant: Grant) -> None:
         self._forget(grant)
         self._notify("release_soon", grant)
+
+    def forget(self, grant: Grant) -> None:
+        self._forget(grant)
+        self._notify("forget", grant)
+
+    def mark_soon(self, key: str, seconds: float) -> None:
+        self._notify("mark_soon", key, seconds)
 
     def renew_now(self, grant: Grant) -> None:
         with suppress(StoreUnavailable):
@@ -87,9 +90,31 @@ class KeeperClient:
     ) -> None:
         self._notify("call", statement, args, kwargs)
 
-    def relay(self, message: int) -> None:
-        """Pass a number on to the worker's main process."""
-        self._notify("relay", message)
+    def relay(self, event: Event) -> None:
+        self._notify("relay", event)
+
+    def reconcile_now(self) -> None:
+        self._watch.run_by(0)
+
+    def _request(self, requests: Sequence[LockRequest], name: str, *args: object) -> list[Any]:
+        """The keeper's answer to each request. The grants among them are watched from now on."""
+        renewed = [request for request in requests if request.renew]
+        interval = _watch_interval(min((request.ttl for request in renewed), default=inf))
+        try:
+            self._wanted.update({request.owner: None for request in renewed})
+            if renewed:
+                self._used_at = monotonic()
+                self._watch.run_by(self._used_at + interval)
+            outcomes: list[Any] = self._call(name, *args)
+            for outcome in outcomes:
+                if isinstance(outcome, Grant) and outcome.renew:
+                    self._wanted[outcome.owner] = outcome
+                    self._watch.run_by(monotonic() + interval)
+            return outcomes
+        finally:
+            for request in renewed:
+                if not self._wanted.get(request.owner):
+                    self._wanted.pop(request.owner, None)
 
     def _forget(self, grant: Grant) -> None:
         with self._noticing:
@@ -99,13 +124,16 @@ class KeeperClient:
     def _call(self, name: str, *args: object) -> Any:
         """Repeated on a broken connection, which is how a dead keeper's replacement gets it."""
         with self._calls:
-            give_up_at = monotonic() + _CALL_TIMEOUT
+            timeout = min(_CALL_TIMEOUT, patience.get())
+            give_up_at = monotonic() + timeout
             while True:
                 channel = None
                 try:
                     with suppress(IndexError):
                         channel = self._idle.pop()
-                    channel = channel or Channel.connect(self._address, _CALL_TIMEOUT)
+                    channel = channel or Channel.connect(self._address, timeout)
+                    if channel.sock.gettimeout() != timeout:
+                        channel.sock.settimeout(timeout)
                     answer = channel.call((name, args, True))
                     self._idle.append(channel)
                     break
@@ -115,7 +143,9 @@ class KeeperClient:
                     if not isinstance(error, OSError):
                         raise
                     if not channel or monotonic() > give_up_at:
-                        raise StoreUnavailable(f"the lock keeper is silent: {error}") from None
+                        raise StoreUnavailable(
+                            f"the database or the lock keeper is silent: {error}"
+                        ) from None
                     sleep(0.001)
         if isinstance(answer, DBLockError):
             raise answer
@@ -151,7 +181,7 @@ class KeeperClient:
             # Judged by when we asked: this process may have been stalled since.
             if asked_at >= grant.deadline and grant.owner in self._wanted:
                 grant.lost = True
-            if grant.lost and (on_lost := grant.on_lost):
+            if (grant.lost or grant.stopped) and (on_lost := grant.on_lost):
                 on_lost()
         if answer and not self._wanted and asked_at > self._used_at + _WATCH_AFTER_USE:
             return inf
@@ -179,8 +209,10 @@ def _watch_interval(ttl: float) -> float:
     return min(1.0, ttl * STOP_GRACE / 2)
 
 
-def _update(grant: Grant, report: dict[str, tuple[float, bool]]) -> None:
-    renewed_at, lost = report.get(grant.owner, (0, False))
+def _update(grant: Grant, report: dict[str, tuple[float, bool, bool]]) -> None:
+    renewed_at, lost, stopped = report.get(grant.owner, (0, False, False))
     grant.renewed_at = max(grant.renewed_at, renewed_at)
     if lost:
         grant.lost = True
+    if stopped:
+        grant.stopped = True

@@ -5,7 +5,9 @@ import os
 import signal
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import groupby
 from math import inf
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -14,9 +16,9 @@ import psutil
 from ..background import Background
 from ..db.connections import Connections
 from ..db.database import Database
-from ..db.records import MICROSECONDS, Grant
+from ..db.records import MICROSECONDS, Grant, LockRequest
 from ..errors import DBLockError
-from ..locks.manager import LocalManager
+from ..locks.manager import Event, LocalManager, Reservation
 from .wire import STOP_SIGNAL
 
 logger = logging.getLogger("celery_dblock")
@@ -26,10 +28,12 @@ _CALLER_CONNECTIONS = 2  # with the two for maintenance, four for the whole work
 
 class Keeper:
     def __init__(
-        self, database: Database, worker_pid: int, owner_prefix: str, relay: Callable[[int], None]
+        self, database: Database, worker_pid: int, owner_prefix: str, relay: Callable[[Event], None]
     ) -> None:
         self.relay = relay
-        self.manager = LocalManager(Connections(database, _CALLER_CONNECTIONS), self._stop_holder)
+        self.manager = LocalManager(
+            Connections(database, _CALLER_CONNECTIONS), relay, self._stop_holder
+        )
         self.grants = self.manager.renewer.grants
         self._worker_pid = worker_pid
         self._owner_prefix = owner_prefix
@@ -40,20 +44,31 @@ class Keeper:
     def call(self, statement: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return self.manager.call(statement, *args, **kwargs)
 
+    def transfer(self, reservation: Reservation, request: LockRequest) -> list[Grant | None]:
+        return [self.manager.transfer(reservation, request)]
+
+    def forget(self, grant: Grant) -> None:
+        self.manager.forget(grant)
+
+    def mark_soon(self, key: str, seconds: float) -> None:
+        self.manager.mark_soon(key, seconds)
+
     def release(self, grant: Grant) -> bool:
         return self.manager.release(grant)
 
     def renew_now(self, grant: Grant) -> None:
         self.manager.renew_now(self.grants.get(grant.owner, grant))
 
-    def report(self, owners: Collection[str]) -> dict[str, tuple[float, bool]]:
-        """When each was last renewed, and whether it is lost. Unknown owners are left out."""
+    def report(self, owners: Collection[str]) -> dict[str, tuple[float, bool, bool]]:
+        """When each was last renewed, and whether it is lost or stopped. Only for known owners."""
         known = (self.grants.get(owner) for owner in owners)
-        return {grant.owner: (grant.renewed_at, grant.lost) for grant in known if grant}
+        return {
+            grant.owner: (grant.renewed_at, grant.lost, grant.stopped) for grant in known if grant
+        }
 
     def reconcile(
         self, pid: int, owners: set[str], as_of: float
-    ) -> tuple[dict[str, tuple[float, bool]], set[str]]:
+    ) -> tuple[dict[str, tuple[float, bool, bool]], set[str]]:
         """Release what the process no longer wants; report, and name what it should introduce."""
         for grant in list(self.grants.values()):
             if grant.pid == pid and grant.known_since < as_of and grant.owner not in owners:
@@ -93,26 +108,27 @@ class Keeper:
             rows = self.manager.store.owned_by(self._owner_prefix)
         except DBLockError:
             return monotonic() + 0.25
-        for row in rows:
-            if row.owner not in self.grants:
+        for owner, group in groupby(sorted(rows, key=attrgetter("owner")), attrgetter("owner")):
+            if owner not in self.grants:
+                row, *_ = own = sorted(group, key=attrgetter("expires_at"))
                 ttl = row.ttl / MICROSECONDS
                 renewed_at = asked_at + (row.expires_at - row.now) / MICROSECONDS - ttl
-                self._recovered.add(row.owner)
+                tokens = {each.key: each.token for each in own}
+                self._recovered.add(owner)
                 self.manager.renewer.add(
-                    Grant(
-                        *(row.key, row.owner, row.token, ttl, row.pid, renewed_at),
-                        release_alone=True,
-                    )
+                    Grant(tokens, owner, ttl, row.pid, renewed_at, row.task_id, release_alone=True)
                 )
         return inf
 
     def _stop_holder(self, grant: Grant, again: bool) -> None:
         if not grant.stops_holder:
             return
+        if grant.stopped and not again:
+            self.relay({"stopped": grant.task_id})
         # The worker's main process runs other tasks too, which a kill would lose.
         kill = again and grant.pid != self._worker_pid
         if kill:
-            logger.error("Killing process %d: it lost its lock and did not stop", grant.pid)
+            logger.error("Killing process %d: it was told to stop and did not", grant.pid)
         with suppress(ProcessLookupError, PermissionError):
             os.kill(grant.pid, signal.SIGKILL if kill else STOP_SIGNAL)
 

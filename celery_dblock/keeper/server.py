@@ -9,6 +9,7 @@ import selectors
 import socket
 import threading
 from contextlib import suppress
+from itertools import repeat
 from math import inf
 from time import monotonic
 from typing import Any
@@ -21,7 +22,8 @@ logger = logging.getLogger("celery_dblock")
 
 PATIENCE = 0.025
 _MOST_UNAUTHENTICATED = 512
-_AT_ONCE = ("release_soon", "adopt", "relay")  # in order, and ahead of this round's takes
+# These are handled in order, and ahead of this round's upsert.
+_AT_ONCE = ("release_soon", "forget", "mark_soon", "adopt", "relay")
 
 _Request = tuple[Channel | None, str, tuple[Any, ...]]
 
@@ -63,7 +65,7 @@ class Server:
 
     def _read(self) -> list[_Request]:
         requests: list[_Request] = []
-        # A new connection may hold a release that was sent before one of the takes just read.
+        # A new connection may hold a release that was sent before one of the requests just read.
         timeout = None
         while self._read_into(requests, timeout):
             timeout = 0
@@ -113,18 +115,20 @@ class Server:
         channel.sock.close()
 
     def _answer(self, requests: list[_Request]) -> None:
-        takes: list[_Request] = []
+        acquires: list[_Request] = []
         others: list[_Request] = []
         for request in requests:
             if request[1] in ("report", "reconcile"):  # these must not wait for the database
                 self._run(*request)
             else:
                 self.last_stirred = self._busy_since
-                (takes if request[1] == "take" else others).append(request)
-        if takes:
-            outcomes = _guarded(self._keeper.manager.take_all, [args[0] for *_, args in takes])
-            for index, (channel, _, _) in enumerate(takes):
-                _reply(channel, outcomes[index] if isinstance(outcomes, list) else outcomes)
+                (acquires if request[1] == "acquire" else others).append(request)
+        if acquires:
+            together = [request for *_, (batch,) in acquires for request in batch]
+            outcomes = _guarded(self._keeper.manager.acquire, together)
+            each = iter(outcomes) if isinstance(outcomes, list) else repeat(outcomes)
+            for channel, _, (batch,) in acquires:
+                _reply(channel, [next(each) for _ in batch])
         for request in others:
             self._run(*request)
 

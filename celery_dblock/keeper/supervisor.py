@@ -48,7 +48,7 @@ class Supervisor:
         table: str,
         create_table: bool,
         engine_options: Mapping[str, Any],
-        on_relay: Callable[[int], None],
+        on_relay: Callable[[Any], None],
     ) -> None:
         self._on_relay = on_relay
         try:
@@ -130,7 +130,7 @@ class Supervisor:
     def _hear(self, line: bytes) -> None:
         try:
             message = json.loads(line)
-            if isinstance(message, int):
+            if isinstance(message, dict):
                 self._on_relay(message)
             else:
                 logger.log(message[0], "%s", message[1])

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
 from ..db import keys
 from ..db.records import LockInfo, LockRequest, describe_refusal
 from ..db.store import Store
+from ..db.waiters import WaiterInfo
 from ..errors import LockHeld
-from ..values import DEFAULT_TABLE, DEFAULT_TTL, Duration, seconds, valid_limit, valid_tag
+from ..values import DEFAULT_TABLE, DEFAULT_TTL, Duration, seconds, valid_tag
 from .acquirer import Acquirer
-from .lease import Lease
+from .lease import Hold, Lease
+from .tags import Tags, locks_on
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
-
-_PURGE_REST = 1.5  # for each unit of time that a batch took, so that most takes do not meet one
 
 
 class Locker:
@@ -34,41 +33,35 @@ class Locker:
         self._ttl = seconds("ttl", ttl)
         self._acquirer = Acquirer(url_or_engine, table, create_table, engine_options or {})
 
-    @classmethod
-    def _sharing(cls, acquirer: Acquirer, ttl: float) -> "Locker":
-        locker = object.__new__(cls)
-        locker._acquirer, locker._ttl = acquirer, ttl
-        return locker
-
     def __repr__(self) -> str:
         return f"<Locker {self._acquirer.database.place}>"
 
     @contextmanager
     def hold(
-        self, tag: str, *, ttl: Duration | None = None, wait: Duration = 0, limit: int = 1
+        self, tag: Tags, *, ttl: Duration | None = None, wait: Duration = 0, limit: int = 1
     ) -> Iterator[Lease]:
         """Hold the tag for a block, or raise ``LockHeld``. Raises ``LeaseLost`` on exit if lost."""
-        claim = self._claim(tag, ttl, limit)
+        request = self._request(tag, ttl, limit)
         patience = seconds("wait", wait, allow_zero=True)
-        if lease := self._acquirer.reentered(claim.tag):
-            lease.check()
-            yield lease
+        if hold := self._acquirer.reentered(request.locks):
+            hold.lease.check()
+            yield hold.lease
         else:
-            outcome = self._acquirer.acquire(claim, patience)
-            if not isinstance(outcome, Lease):
-                raise LockHeld(describe_refusal(claim.tag, outcome))
-            lease = outcome
+            outcome = self._acquirer.acquire(request, patience)
+            if not isinstance(outcome, Hold):
+                raise LockHeld(describe_refusal(outcome))
+            hold = outcome
             try:
-                self._acquirer.enter(lease)
-                yield lease
+                self._acquirer.enter(hold)
+                yield hold.lease
             finally:
-                lease.release()
-        if lease.lost:
-            lease.check()
+                hold.release(wait=True)
+        if hold.lost:
+            raise hold.error()
 
     def try_acquire(
         self,
-        tag: str,
+        tag: Tags,
         *,
         ttl: Duration | None = None,
         wait: Duration = 0,
@@ -77,40 +70,42 @@ class Locker:
     ) -> Lease | None:
         """A lease, or None if the tag is held, even by the caller."""
         # It may outlive a task that takes it, so it must not pass for that task's own lock.
-        claim = self._claim(tag, ttl, limit, renew=renew)._replace(task_id="")
-        outcome = self._acquirer.acquire(claim, seconds("wait", wait, allow_zero=True))
-        return outcome if isinstance(outcome, Lease) else None
+        request = self._request(tag, ttl, limit, renew=renew)._replace(task_id="")
+        outcome = self._acquirer.acquire(request, seconds("wait", wait, allow_zero=True))
+        return outcome.lease if isinstance(outcome, Hold) else None
 
     def locks(self) -> list[LockInfo]:
         """The live locks, cooldowns included, by tag."""
-        return [row.info() for row in self._acquirer.taken_rows(keys.LOCK)]
+        return [row.info() for row in self._acquirer.taken_rows(keys.LOCK, keys.SHARE)]
+
+    def waiters(self) -> list[WaiterInfo]:
+        """The tasks that wait, by tag and then in the order in which they will run."""
+        return [row.info() for row in self._acquirer.waiting_rows()]
 
     def force_release(self, tag: str) -> bool:
         """Free a tag whoever holds it, and say whether anybody did. The holder's lease is lost."""
-        ask = self._acquirer.manager.call
-        return ask(Store.evict, ask(Store.blockers, valid_tag(tag)))
+        call = self._acquirer.manager.call
+        return call(Store.evict, call(Store.blockers, valid_tag(tag)))
 
     def purge(self) -> int:
         """Delete the rows that have been free for over 10 seconds, and count them."""
-        total = 0
-        after: str | None = ""
-        while after is not None:
-            began = monotonic()
-            deleted, after = self._acquirer.manager.call(Store.purge_batch, after)
-            total += deleted
-            if after is not None:
-                sleep(_PURGE_REST * (monotonic() - began))
-        return total
+        return self._acquirer.purge()
 
-    def _claim(self, tag: str, ttl: Duration | None, limit: int, renew: bool = True) -> LockRequest:
-        tag = valid_tag(tag)
+    def _request(
+        self, tag: Tags, ttl: Duration | None, limit: int, renew: bool = True
+    ) -> LockRequest:
         task_id, task_name = self._acquirer.current_task()
-        return self._acquirer.claim(
-            keys.make(tag, keys.LOCK, 0),
-            tag,
+        return self._acquirer.request(
+            locks_on(tag, limit),
             self._ttl if ttl is None else seconds("ttl", ttl),
             task_id=task_id,
             task_name=task_name,
-            limit=valid_limit(limit),
             renew=renew,
         )
+
+
+class LockerOn(Locker):
+    """A Locker on an acquirer that exists already."""
+
+    def __init__(self, acquirer: Acquirer, ttl: float = DEFAULT_TTL) -> None:
+        self._acquirer, self._ttl = acquirer, ttl

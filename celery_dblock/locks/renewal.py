@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import inf
 from time import monotonic
 
@@ -12,9 +13,11 @@ from ..errors import DBLockError
 
 logger = logging.getLogger("celery_dblock")
 
+_STOP_POLL = 1.0  # a task that is asked to stop must hear of it well within two seconds
+
 
 class Renewer:
-    """``alarm(grant, again)`` is called on a loss, then after each grace until it is dropped."""
+    """``alarm(grant, again)`` is called on a loss or a request to stop, then after each grace."""
 
     def __init__(self, store: Store, alarm: Callable[[Grant, bool], None]) -> None:
         self.grants: dict[str, Grant] = {}
@@ -25,11 +28,13 @@ class Renewer:
         # Two threads, so that a renewal which hangs cannot delay the alarm.
         self._renewals = Background("renewal", self._renew_due)
         self._deadlines = Background("deadlines", self._sound_alarms)
+        self._stops = Background("stops", self._poll_stops)
 
     def add(self, grant: Grant) -> None:
         self.grants[grant.owner] = grant
         self._renewals.run_by(grant.renewed_at + grant.ttl * RENEW_AFTER)
         self._deadlines.run_by(grant.deadline)
+        self._stops.run_by(grant.renewed_at + _STOP_POLL)
 
     def renew(self, grants: Sequence[Grant], *, wait: bool = False) -> None:
         sent_at = monotonic()
@@ -65,6 +70,17 @@ class Renewer:
             default=inf,
         )
 
+    def _poll_stops(self) -> float:
+        now = monotonic()
+        grants = [grant for grant in self._trusted() if grant.stops_holder and not grant.stopped]
+        with suppress(DBLockError):  # the renewals report an outage
+            owners = self._store.owners_to_stop() if grants else ()
+            for grant in grants:
+                if grant.owner in owners:
+                    grant.stopped = True
+                    self._deadlines.run_by(0)
+        return now + _STOP_POLL if self.grants else inf
+
     def _trusted(self) -> list[Grant]:
         return [grant for grant in list(self.grants.values()) if not grant.lost]
 
@@ -72,10 +88,12 @@ class Renewer:
         now, due = monotonic(), inf
         alarmed_at = {}
         for grant in list(self.grants.values()):
-            if not grant.lost and now < grant.deadline:
+            if now >= grant.deadline:
+                grant.lost = True
+            if not grant.lost:
                 due = min(due, grant.deadline)
-                continue
-            grant.lost = True
+                if not grant.stopped:
+                    continue
             grace = grant.ttl * STOP_GRACE
             last = self._alarmed_at.get(grant.owner)
             if (last is None or now >= last + grace) and grant.owner in self.grants:

@@ -8,6 +8,7 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
+from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
 from ..db import keys
@@ -25,6 +26,10 @@ def as_text(value: object, defaults: Collection[object] = ()) -> str:
         if hasattr(item, "model_dump"):
             # Defaults are left out: a factory's would differ from call to call.
             return item.model_dump(mode="json", exclude_unset=True, exclude_defaults=True)
+        if isinstance(item, Context):  # an errback gets a request and an exception
+            return item.id
+        if isinstance(item, BaseException):
+            return [type(item).__name__, str(item)]
         if isinstance(item, set | frozenset):
             return sorted(as_text(member) for member in item)
         if isinstance(item, Mapping):

@@ -10,20 +10,18 @@ from celery import Task
 from celery.local import Proxy
 
 from ..errors import ConfigurationError
+from ..locks.tags import Tag, as_list
 from ..values import Duration
-from .options import OnConflict, OnLost, Options, TagSource
+from .options import Limit, OnConflict, OnLost, Options, Scope, TagSource
 from .run import is_under_lock
-from .spares import watch_purges
 from .spec import DECLARATION, Spec, naming
-from .wiring import require_plain_function, watch_task_classes
+from .wiring import require_plain_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _RIGHT_ORDER = "\n\n    @app.task\n    @single_instance(...)\n    def my_task(...): ..."
 
-watch_task_classes()
-watch_purges()
 
 if TYPE_CHECKING:
     _Task = Task[Any, Any]
@@ -43,9 +41,13 @@ class SingleInstanceTask(_Task):
         lock_on_conflict: str
         lock_wait: Duration
         lock_on_lost: str
-        lock_limit: int
+        lock_limit: Any
         lock_min_hold: Duration
         lock_unique: bool
+        lock_ordered: bool
+        lock_debounce: Duration
+        lock_debounce_max: Duration
+        lock_scope: str
 
 
 @overload
@@ -63,9 +65,13 @@ def single_instance(
     on_conflict: OnConflict = "skip",
     wait: Duration = 0,
     on_lost: OnLost = "stop",
-    limit: int = 1,
+    limit: Limit = 1,
     min_hold: Duration = 0,
     unique: bool = False,
+    ordered: bool = False,
+    debounce: Duration = 0,
+    debounce_max: Duration = 0,
+    scope: Scope = "run",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 
 
@@ -73,15 +79,19 @@ def single_instance(*args: Any, **options: Any) -> Any:
     """Run the task only while it holds its tag's lock. Goes below ``@app.task``.
 
     :param tag: a ``str.format`` template over the task's parameters, or a callable given its
-        arguments. By default, the task's name.
+        arguments; or a ``Tag``, or a list of templates and Tags. By default, the task's name.
     :param include_args: add a digest of all arguments to the tag.
     :param ttl: how long the lock outlives a holder that vanished.
     :param on_conflict: what a copy does when the tag is held.
     :param wait: how long to block for the lock before ``on_conflict`` applies.
     :param on_lost: whether a task that loses its lease is stopped.
-    :param limit: how many may hold the tag at once.
+    :param limit: how many may hold the tag at once, or a callable that says so.
     :param min_hold: how long the tag stays taken at least, from its acquisition.
     :param unique: publish nothing while a run is queued or running.
+    :param ordered: run a tag's tasks in the order in which they were sent.
+    :param debounce: run once no trigger has come for this long.
+    :param debounce_max: but no later than this after the first; by default, ten times as long.
+    :param scope: with ``"chain"``, the tag passes to the task's retry or next link.
     """
     if len(args) + ("tag" in options) > 1:
         raise ConfigurationError("single_instance() takes one tag; give other options by name")
@@ -103,7 +113,9 @@ def _mark(function: Any, given: dict[str, Any], bare: bool = False) -> Any:
         if inspect.isclass(function) and issubclass(function, Task):
             raise ConfigurationError("derive the class from SingleInstanceTask, or decorate run()")
         if hasattr(function, DECLARATION):
-            raise ConfigurationError("a task takes one lock; use get_locker().hold() for another")
+            raise ConfigurationError(
+                "a task takes one lock; give it a list of tags, or use get_locker().hold()"
+            )
         require_plain_function(function)
         _check_early(Options.check(given), function)
 
@@ -130,9 +142,15 @@ def _check_early(options: Options, function: Callable[..., Any]) -> None:
     try:
         Spec(options, function)
     except ConfigurationError:
-        if not callable(options.tag) or not inspect.signature(function).parameters:
+        if _has_no_callable(options) or not inspect.signature(function).parameters:
             raise
         Spec(options, MethodType(function, object()))
+
+
+def _has_no_callable(options: Options) -> bool:
+    tags = as_list(options.tag)
+    parts = [part for tag in tags if isinstance(tag, Tag) for part in (tag.tag, tag.limit)]
+    return not any(map(callable, (options.limit, *tags, *parts)))
 
 
 def _is_task(thing: object) -> bool:

@@ -11,13 +11,16 @@ from typing import Any, TypeVar
 from kombu.utils.compat import detect_environment
 
 from ..db.records import STOP_GRACE
-from ..errors import LeaseLost
 from ..keeper.wire import STOP_SIGNAL
-from ..locks.lease import Lease
+from ..locks.lease import Hold
 
 T = TypeVar("T")
 
 _running: ContextVar[tuple["Interrupter", ...]] = ContextVar("interrupters", default=())
+
+
+class Stopped(BaseException):
+    """Ends a body whose lock somebody else has asked for. ``except Exception`` lets it pass."""
 
 
 def install_signal_handler() -> None:
@@ -29,16 +32,16 @@ def _on_signal(_number: int, _frame: object) -> None:
     """Reaches a body that blocks in a system call or never yields."""
     for interrupter in _running.get():
         if interrupter.is_running:
-            lease = interrupter.lease
-            if not lease._grant.lost:
-                lease._manager.confirm(lease._grant)
+            hold = interrupter.hold
+            if not hold.grant.lost:
+                hold.manager.confirm(hold.grant)
             if interrupter.is_due():
-                raise lease._error()
+                raise interrupter.error()
 
 
 class Interrupter:
-    def __init__(self, lease: Lease) -> None:
-        self.lease = lease
+    def __init__(self, hold: Hold) -> None:
+        self.hold = hold
         self.is_running = False
         self._thread = threading.get_ident()
         self._greenlet = None if detect_environment() == "default" else _current_greenlet()
@@ -49,10 +52,10 @@ class Interrupter:
     def run(self, body: Callable[[], T]) -> T:
         outer = _running.set((*_running.get(), self))
         try:
-            self.lease._grant.on_lost = self._interrupt
+            self.hold.grant.on_lost = self._interrupt
             self.is_running = True
-            if self.lease.lost:
-                raise self.lease._error()
+            if self.hold.lost:
+                raise self.error()
             return body()
         finally:
             self.is_running = False
@@ -61,14 +64,17 @@ class Interrupter:
                     _raise_in_thread(self._thread, None)  # it must not land in Celery's code
             _running.reset(outer)
 
+    def error(self) -> BaseException:
+        return Stopped() if self.hold.grant.stopped else self.hold.error()
+
     def is_due(self) -> bool:
         """True once per grace, so that a body which is cleaning up is left to it."""
-        lease = self.lease
-        if not self.is_running or lease._released or not lease._grant.lost:
+        hold = self.hold
+        if not self.is_running or hold.released or not (hold.grant.lost or hold.grant.stopped):
             return False
         if monotonic() < self._not_before:
             return False
-        self._not_before = monotonic() + lease._grant.ttl * STOP_GRACE
+        self._not_before = monotonic() + hold.grant.ttl * STOP_GRACE
         return True
 
     def _interrupt(self) -> None:
@@ -80,11 +86,11 @@ class Interrupter:
             with self._aiming:
                 if self.is_due():
                     self._shot = True
-                    _raise_in_thread(self._thread, ctypes.py_object(LeaseLost))
+                    _raise_in_thread(self._thread, ctypes.py_object(type(self.error())))
 
     def _throw(self) -> None:
         if self._greenlet is not None and self.is_due():
-            self._greenlet.throw(self.lease._error())
+            self._greenlet.throw(self.error())
 
 
 def _handler_is_installed() -> bool:

@@ -1,137 +1,232 @@
 """A locked task's message as the worker's main process sees it.
 
-Celery acknowledges a message as it enters the pool, so a kill would lose a waiter that was only
-looking at its lock. Such a message goes to the pool with a receipt instead, and is acknowledged
-once its run has sent that back: as the body starts, or after a requeue.
+Celery acknowledges a message, and announces its start, as it enters the pool. For a task that may
+have to wait, both are deferred until its body starts. If it does wait, the message is
+acknowledged once it is stored. So a kill cannot lose a waiter, and none shows as running.
 """
 
 import itertools
+import os
 import threading
-from collections.abc import Mapping
+import zlib
 from datetime import datetime, timedelta, timezone
 from functools import cache, partial
-from importlib import import_module
-from typing import Any
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-from celery.exceptions import WorkerLostError
-from kombu.asynchronous import get_event_loop
-from kombu.serialization import registry  # type: ignore[attr-defined]
+from celery.exceptions import TaskRevokedError, WorkerLostError
 from kombu.utils.imports import symbol_by_name
 
-from .delivery import NOTES_HEADER, RECEIPT_HEADER, SERIALIZER_HEADER
-from .endings import Skipped
+from ..compat import context_of
+from ..db import keys
+from ..db.records import MICROSECONDS
+from ..waiting.handover import Handover
+from ..waiting.headers import Header
+from ..waiting.intake import Parcel
+from ..waiting.messages import Envelope
+from ..waiting.results import mark_unrun
+from .delivery import PROPERTY, Delivery
+from .events import is_terminating, worker_state
+from .outcomes import Deferred, Skipped
 from .spec import spec_of
 
+if TYPE_CHECKING:
+    from .consumer import WaitingStep
+
 _numbers = itertools.count(1)
-# These outlive the pool's own records: a shutdown forgets a job that a child is yet to run.
-_awaiting_receipt: dict[int, Any] = {}
-
-
-def receive_receipt(number: int) -> None:
-    if request := _awaiting_receipt.pop(number, None):
-        request._acknowledge_now()
-
-
-def is_terminating() -> bool:
-    """In a cold shutdown, whatever has no receipt yet goes back to the broker."""
-    exit_code = _worker_state().should_terminate
-    return exit_code is not None and exit_code is not False
-
-
-def _worker_state() -> Any:
-    return import_module("celery.worker.state")  # only workers need this module
-
-
-def _keep_loop_awake(number: int, rounds_to_go: int = 2) -> None:
-    """Before kombu 5.7, the event loop sleeps through what another thread asks of it."""
-    if rounds_to_go and (loop := get_event_loop()):
-        rounds_to_go -= number not in _awaiting_receipt
-        loop.call_later(0.02, _keep_loop_awake, number, rounds_to_go)
 
 
 @cache
 def request_class(base: Any) -> type:
     """On top of the task's own Request class."""
     base = symbol_by_name(base)
-    if getattr(base, "_knows_locks", False):
+    if getattr(base, "knows_locks", False):
         return base  # type: ignore[no-any-return]
 
     class LockedRequest(base):  # type: ignore[misc]
-        _knows_locks = True
-        _receipt = 0
-        _is_cancelled = False
+        knows_locks = True
+        is_stopped = False
+        _is_accepting = _is_cancelled = _is_deferred = False
 
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
-            headers, task = self.request_dict, self.task
-            notes = headers.get(NOTES_HEADER)
-            headers.pop(RECEIPT_HEADER, None)
-            if isinstance(notes, Mapping) and self.eta:
-                # The requeuing worker's clock may be ahead of this one's.
-                delay = timedelta(milliseconds=notes.get("delay_ms", 0))
-                self._eta = min(self.eta, datetime.now(timezone.utc) + delay)
-            if not task.acks_late and (notes or spec_of(task).options.may_wait):
-                # On the instance, since Celery's subclass has these two and skips super().
-                self.execute_using_pool = partial(self._with_receipt, self.execute_using_pool)  # type: ignore[has-type]
+        def __init__(self, message: Any, *args: Any, **options: Any) -> None:
+            self._handover = message if isinstance(message, Handover) else None
+            header = Header.read(message.headers)
+            if self._handover:  # its channel needs no turn in the event loop
+                options.update(on_ack=message.ack_log_error, on_reject=message.reject_log_error)
+            elif header.delay:  # by this worker's clock, which may differ from the last one's
+                eta = datetime.now(timezone.utc) + timedelta(seconds=header.delay)
+                options["headers"] = {
+                    **(options.get("headers") or message.headers),
+                    "eta": eta.isoformat(),
+                }
+            header.delay = 0.0
+            super().__init__(message, *args, **options)
+            self._step: WaitingStep = self.app.dblock_step
+            self._turn = threading.RLock()
+            self._delivery = delivery = self._describe(header)
+            self.request_dict["properties"] = {
+                **self.request_dict["properties"],
+                PROPERTY: delivery,
+            }
+            if self._may_wait():
+                delivery.start_number = next(_numbers)
+                self._step.unstarted[delivery.start_number] = self
+                # On the instance, since Celery's subclass has this method and skips super().
                 self.on_success = partial(self._on_return, self.on_success)  # type: ignore[has-type]
-            serializer = registry.type_to_name.get(self.content_type)
-            if serializer != task.serializer:
-                headers[SERIALIZER_HEADER] = serializer
 
-        def _with_receipt(self, execute: Any, *args: Any, **kwargs: Any) -> Any:
-            self._receipt = self.request_dict[RECEIPT_HEADER] = next(_numbers)
-            _awaiting_receipt[self._receipt] = self
-            return execute(*args, **kwargs)
+        def _describe(self, header: Header) -> Delivery:
+            step, about = self._step, self.request_dict
+            delivery = Delivery(header, monotonic(), step.broker.visibility_timeout, False)
+            delivery.main_pid = os.getpid()
+            if handover := self._handover:
+                waiter, grant = handover.waiter, handover.reservation.grant
+                header.sent_at = waiter.sent_at
+                header.waited += (waiter.now - waiter.since) / MICROSECONDS
+                delivery.locks, delivery.reservation = handover.locks, (grant.tokens, grant.owner)
+                return delivery
+            self._arrival = arrival = step.broker.arrival(self.message, step.consumer.task_consumer)
+            delivery.is_broadcast = arrival.is_broadcast
+            header.redelivered |= arrival.is_redelivered
+            send = header.send_id or arrival.message_id
+            self._is_new_send = not (send or header.attempt or header.redelivered)
+            # A retry that an older worker sent has its predecessor's header.
+            generation = about.get("retries"), about.get("replaced_task_nesting")
+            if not header.attempt or header.generation != str(generation):
+                body = send or zlib.crc32(Envelope.of(self.message).body)
+                header.attempt = keys.digest(self.id, self.type, arrival.queue, body, *generation)
+                header.generation = str(generation)
+            return delivery
 
-        def _on_return(self, on_success: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._goes_back():
-                receive_receipt(self._receipt)
-            return on_success(*args, **kwargs)
+        def _may_wait(self) -> bool:
+            """A task that skips waits only as a successor, or in an outage."""
+            options, about, header = (
+                spec_of(self.task).options,
+                self.request_dict,
+                self._delivery.header,
+            )
+            is_successor = about.get("retries") or self.parent_id or header.redelivered
+            is_watched = self.eventer and self.eventer.enabled
+            return bool(
+                options.runs_later or options.wait or is_successor or is_watched
+                or self._handover or header.requeues
+            )  # fmt: skip
 
-        def _goes_back(self) -> bool:
-            return self._receipt in _awaiting_receipt and (self._is_cancelled or is_terminating())
+        @property
+        def _is_unstarted(self) -> bool:
+            return self._delivery.start_number in self._step.unstarted
 
-        def _acknowledge_now(self) -> None:
-            super().acknowledge()
+        def on_started(self) -> None:
+            """From any thread."""
+            with self._turn:
+                if self._step.unstarted.pop(self._delivery.start_number, None):
+                    if self._handover:
+                        self._handover.on_started()
+                    super().send_event("task-started")
+                    if not self.task.acks_late:
+                        self._acknowledge()
+            self._step.wake_loop()
 
-        def acknowledge(self) -> None:
-            if not self._receipt:
-                super().acknowledge()
+        def send_event(self, type: str, **fields: Any) -> None:
+            if type != "task-started" or not self._delivery.start_number:
+                super().send_event(type, **fields)
 
         def on_accepted(self, *args: Any, **kwargs: Any) -> Any:
-            if self._receipt and threading.current_thread() is threading.main_thread():
-                _keep_loop_awake(self._receipt)
-            return super().on_accepted(*args, **kwargs)
+            self._is_accepting = bool(self._delivery.start_number)
+            try:
+                return super().on_accepted(*args, **kwargs)
+            finally:
+                self._is_accepting = False
 
-        def _announce_revoked(self, *args: Any, **kwargs: Any) -> Any:
-            receive_receipt(self._receipt)
-            return super()._announce_revoked(*args, **kwargs)
+        def acknowledge(self) -> None:
+            if not self._is_accepting:
+                self._acknowledge()
+
+        def _acknowledge(self) -> None:
+            with self._turn:
+                self._step.unstarted.pop(self._delivery.start_number, None)
+                if (
+                    not self.acknowledged
+                    and self._delivery.header.predecessor
+                    and not self._is_deferred
+                ):
+                    self._step.end_inheritance(self._delivery.header)
+                super().acknowledge()
+
+        def reject(self, requeue: bool = False) -> None:
+            with self._turn:
+                self._step.unstarted.pop(self._delivery.start_number, None)
+                super().reject(requeue=requeue)
 
         def cancel(self, *args: Any, **kwargs: Any) -> None:
             self._is_cancelled = True
+            if self._handover:  # a broker would take it back along with the connection
+                self._handover.reject(requeue=True)
             try:
                 super().cancel(*args, **kwargs)
             except NotImplementedError:  # the solo pool's, which would fail the waiter
-                if not self._goes_back():
+                if not self._is_unstarted:
                     raise
 
         def on_timeout(self, soft: bool, timeout: float) -> Any:
-            if not soft:
-                receive_receipt(self._receipt)
+            if not soft and not self.task.acks_late:
+                self._acknowledge()
             return super().on_timeout(soft, timeout)
 
+        def _on_return(self, on_success: Any, outcome: Any, **kwargs: Any) -> Any:
+            has_failed = not isinstance(outcome, tuple) or outcome[0]
+            if not has_failed and not self._is_cancelled:
+                self.on_started()  # the result may overtake the keeper's word
+            return on_success(outcome, **kwargs)
+
         def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+            error = getattr(exc_info.exception, "exc", exc_info.exception)
+            is_lost = issubclass(exc_info.type, WorkerLostError | SystemExit)
+            if self._is_unstarted and (self._is_cancelled or is_terminating()):
+                return worker_state().task_ready(self)  # it goes back with the connection
+            if issubclass(exc_info.type, Deferred):
+                worker_state().task_ready(self)
+                return self._defer(*error.args)
+            if is_lost and self._is_unstarted and self._may_survive_again():
+                worker_state().task_ready(self)
+                return self.reject(requeue=True)
+            if is_lost and self.is_stopped:
+                return self._end_as_stopped()
             if issubclass(exc_info.type, Skipped):
                 self.send_event("task-revoked", terminated=False, signum=None, expired=False)
-            if self._goes_back():
-                return _worker_state().task_ready(self)
-            # Only once, in case it is this message that kills its process.
-            may_return = not self.delivery_info["redelivered"]
-            lost = issubclass(exc_info.type, WorkerLostError | SystemExit)
-            if lost and may_return and _awaiting_receipt.pop(self._receipt, None):
-                _worker_state().task_ready(self)
-                return self.reject(requeue=True)
-            receive_receipt(self._receipt)
+            if not self.task.acks_late:
+                self._acknowledge()
             return super().on_failure(exc_info, *args, **kwargs)
+
+        def _may_survive_again(self) -> bool:
+            """Only once, in case it is this message that kills its process."""
+            if not self._handover:
+                return not self._delivery.header.redelivered
+            is_first, self._handover.has_killed_a_child = (
+                not self._handover.has_killed_a_child,
+                True,
+            )
+            return is_first
+
+        def _defer(self, terms: Any) -> None:
+            if self._handover:
+                return self.reject(requeue=True)
+            self._is_deferred = True
+            self._step.unstarted.pop(self._delivery.start_number, None)
+            if not self._delivery.start_number:
+                self.send_event("task-retried", exception="waits for its lock", traceback="")
+            header, queue = self._delivery.header, self._arrival.queue
+            envelope, about = Envelope.of(self.message), self.request_dict
+            on_safe = partial(self._step.acknowledge, self)
+            self._step.intake.add(
+                Parcel(envelope, header, queue, about, terms, self._is_new_send, on_safe)
+            )
+
+        def _end_as_stopped(self) -> None:
+            """It ignored the request to stop, and was killed."""
+            worker_state().task_ready(self)
+            self._acknowledge()
+            self.send_event("task-revoked", terminated=True, signum=None, expired=False)
+            error = TaskRevokedError("it was killed to free its lock")
+            mark_unrun(self.app, self.task, context_of(self), error)
 
     return LockedRequest

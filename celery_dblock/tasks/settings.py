@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from celery.app import utils as app_utils
-
+from ..compat import hide_settings
 from ..errors import ConfigurationError
 from ..values import DEFAULT_TABLE, DEFAULT_TTL, seconds
 
@@ -26,11 +25,7 @@ _DEFAULTS: dict[str, Any] = {
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
-# "celery report" and "celery inspect conf" print every setting that this pattern misses.
-_hidden = app_utils.HIDDEN_SETTINGS  # type: ignore[attr-defined]
-app_utils.HIDDEN_SETTINGS = re.compile(  # type: ignore[attr-defined]
-    f"{_hidden.pattern}|DBLOCK_(URL|KEEPER)", _hidden.flags
-)
+hide_settings("DBLOCK_(URL|KEEPER)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +66,7 @@ class Settings:
 def reject_misspelled(conf: Any) -> None:
     for key in conf:
         match = re.fullmatch(r"(?:celery_)?(dblock_\w+)", str(key).lower())
-        if match and match[1] not in (*_DEFAULTS, KEEPER_SETTING):
+        if match and match[1] not in (*_DEFAULTS, KEEPER_SETTING, "dblock_broker_name"):
             raise ConfigurationError(f"{key} is not a setting; {suggest(match[1], _DEFAULTS)}")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..db.records import Lock
 from ..errors import ConfigurationError
 from .options import NAMES, Options
 from .tags import Tagger
@@ -18,7 +19,7 @@ class Spec:
         self.options = options
         self._tagger = Tagger(options, body)
 
-    def tag(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def locks(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Lock, ...]:
         try:
             return self._tagger(task.name, args, kwargs)
         except ConfigurationError:
@@ -48,7 +49,7 @@ def options_of(cls: type, task: object = None) -> Options:
         if name == attribute:
             continue
         raw = inspect.getattr_static(source, attribute)
-        if name == "tag" and inspect.isfunction(raw) and not _is_method(raw):
+        if name in ("tag", "limit") and inspect.isfunction(raw) and not _is_method(raw):
             given[name] = raw
         elif name in NAMES and (task is not None or not hasattr(raw, "__get__")):
             given[name] = getattr(source, attribute)

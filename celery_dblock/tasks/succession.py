@@ -6,44 +6,35 @@ arrive while the lock is still held.
 
 import logging
 from collections import deque
-from functools import cache
+from collections.abc import Collection
 from typing import Any
 
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import SoftTimeLimitExceeded
 
 from ..db.records import Row
 from ..errors import LeaseLost
-from .delivery import ignores_result
+from ..waiting.results import ignores_result
 
 logger = logging.getLogger("celery_dblock")
 
 # forget() erases the evidence that a task finished, so this process's next sends carry it.
-FORGOTTEN_HEADER = "dblock_forgotten"
 forgotten: deque[str] = deque(maxlen=4)
 
 
-def is_predecessor(holder: Row, task: Any, request: Any, ask_backend: bool) -> bool:
-    if not holder.running:
-        return False
-    if holder.finishing:
+def is_predecessor(holder: Row, task: Any, known_ids: Collection[str], ask_backend: bool) -> bool:
+    if holder.finishing or (holder.task_id and holder.task_id in known_ids):
         return True
-    if not holder.task_id:
-        return False
-    if request is not None:
-        known = (request.id, request.parent_id, *(request.get(FORGOTTEN_HEADER) or ()))
-        if holder.task_id in known:
-            return True
-    return ask_backend and has_finished(holder, task)
+    return bool(holder.task_id) and ask_backend and has_finished(holder, task)
 
 
 def has_finished(holder: Row, task: Any) -> bool:
     if holder.task_id in forgotten:
         return True
     holding_task = task if holder.task_name == task.name else task.app.tasks.get(holder.task_name)
-    return stored_state(holding_task or task, holder.task_id) in states.READY_STATES
+    return stored_result(holding_task or task, holder.task_id).get("status") in states.READY_STATES
 
 
 def must_announce_finish(task: Any, request: Any) -> bool:
@@ -53,20 +44,8 @@ def must_announce_finish(task: Any, request: Any) -> bool:
     return isinstance(task.backend, RPCBackend) and not ignores_result(task, request)
 
 
-def stored_state(task: Any, task_id: str) -> str | None:
-    """None if the result backend cannot say."""
-    state: str | None = _stored(task, task_id).get("status")
-    return state
-
-
-def ran_to_its_end(task: Any, task_id: str) -> bool:
-    """Celery records a killed run as failed even when it has the message delivered again."""
-    stored = _stored(task, task_id)
-    was_killed = isinstance(stored.get("result"), TimeLimitExceeded | WorkerLostError)
-    return stored.get("status") in states.READY_STATES and not was_killed
-
-
-def _stored(task: Any, task_id: str) -> Any:
+def stored_result(task: Any, task_id: str) -> Any:
+    """Empty if the result backend cannot say."""
     backend = task.backend
     if isinstance(backend, DisabledBackend | RPCBackend):
         return {}
@@ -77,17 +56,3 @@ def _stored(task: Any, task_id: str) -> Any:
     except Exception as error:  # each backend has errors of its own
         logger.warning("Cannot ask the result backend about %s: %s", task_id, type(error).__name__)
         return {}
-
-
-@cache
-def remembering_forgets(result_class: Any) -> type:
-    class AsyncResult(result_class):  # type: ignore[misc]
-        def forget(self) -> None:
-            if self._cache:  # set once the result has been seen to be ready
-                forgotten.append(self.id)
-            super().forget()
-
-        def __reduce__(self) -> tuple[Any, ...]:
-            return result_class, self.__reduce_args__()
-
-    return AsyncResult

@@ -1,119 +1,120 @@
-"""``unique=True``: a reservation row names the task's queued or running copy."""
+"""``unique=True``: a reservation row names the task's queued or running copy.
+
+A send that this copy absorbs is stored as a standby. If the copy never finishes, a worker
+publishes the standby in its place.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
-from time import monotonic
+from math import inf
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from celery._state import get_current_worker_task
-from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu.utils.uuid import uuid
+from kombu.utils.functional import LRUCache
 
-from ..db import keys
-from ..db.records import LockRequest
+from .. import compat
+from ..db import keys, waiters
+from ..db.records import FOR_MESSAGE, MICROSECONDS, Lock, Row
 from ..db.store import Store
-from ..errors import DBLockError, StoreUnavailable
-from ..locks.lease import Lease
+from ..db.waiters import NewWaiter
+from ..errors import DBLockError
+from ..locks.lease import Hold
+from ..waiting import headers
 from .apps import AppAcquirer, acquirer_of
 from .succession import has_finished
 
 logger = logging.getLogger("celery_dblock")
 
-_HEADER = "dblock_reservation"
-# With any of these, somebody depends on this very message, as every part of a canvas does.
-_AWAITED = ("task_id", "link", "link_error", "chain", "chord", "group_id", "parent_id")
-# After a failure, sends go out unchecked for a while, and do not each wait for a timeout.
-_RESPITE = 5.0
-_down_until: WeakKeyDictionary[AppAcquirer, float] = WeakKeyDictionary()
+_SAME_TIME = 0.25  # two sends for one eta reach the database with different delays
+# A revoke is a broadcast, so it may reach the workers only after this process's next send.
+revoked: MutableMapping[str, bool] = LRUCache(limit=10_000)
+compat.on_revoke_sent(lambda ids: revoked.update(dict.fromkeys(map(str, ids), True)))
+# The reservations for which this process has stored a standby that never expires.
+_covered: MutableMapping[tuple[str, int], bool] = LRUCache(limit=10_000)
 
 
-def send(task: Any, tag: str, options: dict[str, Any], publish: Callable[..., Any]) -> Any:
-    acquirer = acquirer_of(task.app)
-    key = _key(task.name, tag)
-    awaited = any(options.get(name) for name in _AWAITED)
-    task_id = options.get("task_id") or uuid()
-    outcome = None
-    if monotonic() > _down_until.get(acquirer, 0):
-        began = monotonic()
-        try:
-            outcome = _reserve(
-                acquirer, task, key, tag, str(task_id), _lifetime(acquirer, task, options)
-            )
-        except StoreUnavailable as error:
-            logger.warning("Sending %s without checking for a duplicate: %s", task.name, error)
-            _down_until[acquirer] = monotonic() + min(_RESPITE, 5 * (monotonic() - began))
-    if isinstance(outcome, str) and not awaited:
-        return task.AsyncResult(outcome)
-    headers = {**(options.get("headers") or {}), _HEADER: key}
-    try:
-        return publish(**{**options, "task_id": task_id, "headers": headers})
-    except BaseException:
-        if isinstance(outcome, Lease):
-            outcome.release()
-        raise
+def lock_of(task_name: str, locks: tuple[Lock, ...]) -> Lock:
+    """By task too: one task must not be dropped because another shares its tag."""
+    first, *others = locks
+    detail = keys.digest(task_name, *(lock.key for lock in others))
+    return Lock(keys.make(first.tag, keys.UNIQUE, detail), first.tag)
 
 
-def hold_while_running(acquirer: AppAcquirer, lock: LockRequest, request: Any) -> list[Lease]:
-    """From here on the reservation is a lease, and ends with the run however that ends."""
-    key = request.get(_HEADER) or _key(lock.task_name, lock.tag)
-    claim = acquirer.claim(
-        key,
-        lock.tag,
-        lock.ttl,
-        task_id=lock.task_id,
-        task_name=lock.task_name,
-        displaces="own_task",
-    )
-    outcome = acquirer.acquire(claim)
-    return [outcome] if isinstance(outcome, Lease) else []
-
-
-def end(task: Any, request: Any, *, wait: bool) -> None:
-    """For a copy that ends without having run."""
-    if key := request.get(_HEADER):
-        with suppress(DBLockError):
-            manager = acquirer_of(task.app).manager
-            (manager.call if wait else manager.send)(Store.end_reservation, key, str(request.id))
-
-
-def _reserve(
-    acquirer: AppAcquirer, task: Any, key: str, tag: str, task_id: str, ttl: float
-) -> Lease | str:
-    """The reservation, or the id of the copy that has it."""
-    running = get_current_worker_task()
+def reserve(
+    acquirer: AppAcquirer, task: Any, lock: Lock, task_id: str, due_in: float, expires_in: float
+) -> Hold | Row:
+    """The reservation, or the row of the copy that absorbs this send."""
+    running = compat.running_task()
     sender_id = running.request.id if running else None
-    displaces = "own_task" if task_id == sender_id else "nobody"  # a retry inherits it
+    trust = acquirer.settings.unique_ttl
+    # A reservation's due time is its expiry less the trust, so only one due now may be cut short.
+    ttl = due_in + trust if due_in else max(min(trust, expires_in), 1e-3)
     while True:
-        claim = acquirer.claim(
-            key, tag, ttl, renew=False, task_id=task_id, task_name=task.name, displaces=displaces
+        request = acquirer.request(
+            *((lock,), ttl, FOR_MESSAGE),
+            renew=False,
+            task_id=task_id,
+            task_name=task.name,
+            displaces="own_task" if task_id == sender_id else "nobody",  # a retry inherits it
         )
-        outcome = acquirer.acquire(claim)
-        if isinstance(outcome, Lease):
+        outcome = acquirer.acquire(request)
+        if isinstance(outcome, Hold):
             return outcome
         (holder,) = outcome
-        if not (holder.finishing or holder.task_id == sender_id or has_finished(holder, task)):
-            return holder.task_id
-        acquirer.manager.call(Store.end_reservation, key, holder.task_id)
+        its_due_in = (holder.expires_at - holder.now) / MICROSECONDS - trust
+        is_later = holder.reserved and its_due_in > due_in + (_SAME_TIME if due_in else 0)
+        is_over = holder.finishing or holder.task_id == sender_id or holder.task_id in revoked
+        if not (is_later or is_over or has_finished(holder, task)):
+            return holder
+        acquirer.manager.call(Store.evict, [holder])
 
 
-def _key(task_name: str, tag: str) -> str:
-    # By task too: one task must not be dropped because another shares its tag.
-    return keys.make(tag, keys.UNIQUE, keys.digest(task_name))
+def stand_by(
+    acquirer: AppAcquirer, holder: Row, expires_in: float, make: Callable[[], NewWaiter]
+) -> bool:
+    """Store an absorbed send, unless one is stored already. False if the holder has just ended."""
+    if (holder.key, holder.token) in _covered:
+        return True
+    attempt = keys.digest(holder.key, holder.task_id, expires_in == inf)
+    standby = make()._replace(
+        attempt=attempt, ending=waiters.RESEND, ends_in=holder.expires_at - holder.now
+    )
+    call = acquirer.manager.call
+    if expires_in < inf:
+        call(waiters.remove, [attempt])  # which would expire sooner
+    call(waiters.add, [standby._replace(locks=standby.locks[:1])])
+    rows = call(Store.read, [holder.key])
+    if not any(row.running and row.task_id == holder.task_id and not row.finishing for row in rows):
+        call(waiters.remove, [attempt])
+        return False
+    if expires_in == inf:
+        _covered[holder.key, holder.token] = True
+    return True
 
 
-def _lifetime(acquirer: AppAcquirer, task: Any, options: dict[str, Any]) -> float:
-    start = _seconds_until(task, options.get("countdown") or options.get("eta") or 0)
-    lifetime = max(start, 0) + acquirer.settings.unique_ttl
-    expires = options.get("expires", task.expires)
-    return lifetime if expires is None else max(min(lifetime, _seconds_until(task, expires)), 1e-3)
+def hold_while_running(acquirer: AppAcquirer, task: Any, request: Any, lock: Hold) -> list[Hold]:
+    """From here on the reservation is a lease, and ends with the run however that ends."""
+    key = request.get(headers.UNIQUE) or lock_of(task.name, tuple(lock.locks)).key
+    setattr(request, headers.UNIQUE, key)
+    outcome = acquirer.acquire(
+        acquirer.request(
+            *((Lock(key, lock.tag),), lock.grant.ttl),
+            task_id=str(request.id),
+            task_name=task.name,
+            displaces="own_task",
+        )
+    )
+    return [outcome] if isinstance(outcome, Hold) else []
 
 
-def _seconds_until(task: Any, moment: Any) -> float:
-    if isinstance(moment, str):
-        moment = maybe_iso8601(moment)
-    if isinstance(moment, datetime):
-        moment = maybe_make_aware(moment, task.app.timezone) - datetime.now(timezone.utc)
-    return moment.total_seconds() if isinstance(moment, timedelta) else float(moment)
+def end(task: Any, request: Any) -> None:
+    """For a copy that is skipped or fails before its body. The sends it absorbed end with it."""
+    if key := request.get(headers.UNIQUE):
+        with suppress(DBLockError):
+            acquirer_of(task.app).manager.call(Store.end_reservations, [str(request.id)], key)
+        drop_standby(task, request)
+
+
+def drop_standby(task: Any, request: Any) -> None:
+    if request.get(headers.UNIQUE):
+        acquirer_of(task.app).manager.send(waiters.remove_standbys, [str(request.id)])

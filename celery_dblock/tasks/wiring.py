@@ -1,4 +1,4 @@
-"""Weaves the lock into a task class as the class is made.
+"""Wraps the lock around a task class as the class is made.
 
 The lock wraps ``run`` itself: a base class can override ``__call__`` without calling ``super()``,
 as Flask's does, and ``autoretry_for`` sees only what ``run`` raises.
@@ -9,30 +9,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from celery import Task, states
+from celery import Task, current_app, states
 from celery.result import EagerResult
+from celery.signals import before_task_publish
 
-from ..errors import ConfigurationError, LockHeld
-from . import unique
-from .endings import Skipped
+from .. import compat
+from ..errors import ConfigurationError
+from ..waiting import headers
+from .outcomes import Skipped
 from .request import request_class
 from .run import end_run, run_locked
+from .sending import Send
 from .spec import DECLARATION, Spec, is_locked, naming, options_of, spec_of
-from .succession import FORGOTTEN_HEADER, forgotten, remembering_forgets
+from .succession import forgotten
 
-
-def watch_task_classes() -> None:
-    """A decorator below ``@app.task`` sees only a function, and Celery has no hook for the rest."""
-    base: Any = Task
-    earlier = vars(base).get("__init_subclass__")
-
-    def init_subclass(cls: Any, /, **kwargs: Any) -> None:
-        inherited = earlier.__get__(None, cls) if earlier else super(base, cls).__init_subclass__
-        inherited(**kwargs)
-        with naming(getattr(cls, "name", None) or cls.__qualname__):
-            _wrap_class(cls)
-
-    base.__init_subclass__ = classmethod(init_subclass)
+_is_locked_by_name: dict[str, bool] = {}
 
 
 def require_plain_function(body: Callable[..., Any]) -> None:
@@ -42,6 +33,23 @@ def require_plain_function(body: Callable[..., Any]) -> None:
             "the body of an async or generator function would run after the release; "
             "run it to its end inside a plain function"
         )
+
+
+def _on_task_class(cls: Any) -> None:
+    name = getattr(cls, "name", None)
+    with naming(name or cls.__qualname__):
+        _wrap_class(cls)
+    if isinstance(name, str):
+        _is_locked_by_name[name] = _is_locked_by_name.get(name) or is_locked(cls)
+
+
+@before_task_publish.connect
+def _stamp(sender: str, **message: Any) -> None:
+    """``send_task`` may name a locked task that this process does not have."""
+    given = message["headers"]
+    if _is_locked_by_name.get(sender, True) and headers.NAME not in given:
+        due_in = headers.seconds_until(current_app, given.get("eta"))
+        given[headers.NAME] = str(headers.Header.new(max(0, due_in)))
 
 
 def _wrap_class(cls: Any) -> None:
@@ -120,13 +128,15 @@ def _after_return(task: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any
     try:
         return original(*args, **kwargs)
     finally:
-        end_run(task)
+        end_run(task, args[0] if args else kwargs.get("status"))
 
 
 def _apply(task: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    if isinstance(result, EagerResult) and isinstance(result.result, Skipped):
-        return EagerResult(result.id, LockHeld(*result.result.args), states.REVOKED)
+    if isinstance(result, EagerResult):
+        if isinstance(result.result, Skipped):
+            result = EagerResult(result.id, result.result.args[0], states.REVOKED)
+        result.deduplicated = False  # type: ignore[attr-defined]
     return result
 
 
@@ -134,19 +144,31 @@ def _apply_async(
     task: Any, original: Any, /, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
 ) -> Any:
     options.update(zip(("task_id", "producer", "link", "link_error", "shadow"), more, strict=False))
-    if forgotten:
-        options["headers"] = {**(options.get("headers") or {}), FORGOTTEN_HEADER: list(forgotten)}
-    spec = spec_of(task)
-    if not spec.options.unique or task.app.conf.task_always_eager:
+    if task.app.conf.task_always_eager:
         return original(args, kwargs, **options)
-    tag = spec.tag(task, args or (), kwargs or {})
-    return unique.send(task, tag, options, functools.partial(original, args, kwargs))
+    return Send(task, original, args, kwargs, options).send()
 
 
 def _async_result(task: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    result.__class__ = remembering_forgets(result.__class__)
+    result.__class__ = _result_class(result.__class__)
     return result
+
+
+@functools.cache
+def _result_class(base: Any) -> type:
+    class AsyncResult(base):  # type: ignore[misc]
+        deduplicated = False
+
+        def forget(self) -> None:
+            if compat.is_known_to_be_ready(self):
+                forgotten.append(self.id)
+            super().forget()
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return base, self.__reduce_args__()
+
+    return AsyncResult
 
 
 _AROUND: dict[str, Callable[..., Any]] = {
@@ -155,3 +177,4 @@ _AROUND: dict[str, Callable[..., Any]] = {
     "apply_async": _apply_async,
     "AsyncResult": _async_result,
 }
+compat.on_task_class(_on_task_class)

@@ -1,23 +1,23 @@
-"""A worker's start: check the set-up, and start the keeper."""
+"""A worker's start: check the set-up, and start the keeper and the dispatcher."""
 
 import os
 import threading
+from functools import cache
 from typing import Any
 
 from celery import current_app
 from celery.concurrency import get_implementation, prefork
 from celery.signals import task_revoked, worker_init, worker_process_init
 
+from .. import compat
 from ..errors import ConfigurationError
-from . import unique
+from ..waiting import headers
+from . import events
 from .apps import AppAcquirer, acquirer_of
-from .endings import omit_their_tracebacks
 from .interrupt import install_signal_handler
-from .request import receive_receipt
+from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
-from .spares import keep_spares
 from .spec import is_locked, spec_of
-from .started import track_start_after_lock
 
 
 @worker_init.connect
@@ -33,7 +33,6 @@ def _prepare(worker: Any) -> None:
     reject_misspelled(app.conf)
     if not _prepare_tasks(app) and not app.conf.get("dblock_url"):
         return
-    _send_last_acknowledgements(worker)
     acquirer = acquirer_of(app)
     if acquirer.database.in_memory:
         if issubclass(get_implementation(worker.pool_cls), prefork.TaskPool):
@@ -43,6 +42,10 @@ def _prepare(worker: Any) -> None:
             )
     elif os.name == "posix" and not acquirer.keeper:
         _start_keeper(worker, acquirer)
+    from .consumer import WaitingStep  # only workers need Celery's bootsteps
+
+    app.steps["consumer"].add(WaitingStep)
+    _watch_revokes()
 
 
 def _prepare_tasks(app: Any) -> bool:
@@ -52,21 +55,16 @@ def _prepare_tasks(app: Any) -> bool:
         track_start_after_lock(task)
     if locked:
         install_signal_handler()
-        keep_spares(app)
-        omit_their_tracebacks()
     return bool(locked)
 
 
-def _send_last_acknowledgements(worker: Any) -> None:
-    """With no event loop, Celery 5.3 drops those of a warm shutdown, and the waiter runs again."""
-    on_stopped = worker.on_stopped
+@cache
+def _watch_revokes() -> None:
+    def record(consumer: Any, task_ids: Any, stamps: Any) -> None:
+        if step := getattr(consumer.app, "dblock_step", None):
+            step.revoke(task_ids, stamps)
 
-    def acknowledge_then_close() -> None:
-        if worker.consumer:
-            worker.consumer.perform_pending_operations()
-        on_stopped()
-
-    worker.on_stopped = acknowledge_then_close
+    compat.on_revoke_received(record)
 
 
 def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
@@ -78,7 +76,7 @@ def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
         settings.table,
         settings.create_table,
         settings.engine_options,
-        on_relay=receive_receipt,
+        on_relay=events.receive,
     )
     worker.app.conf[KEEPER_SETTING] = supervisor.address
     acquirer.use_keeper(supervisor.address)
@@ -104,5 +102,10 @@ def _on_process_init(**_: Any) -> None:
 
 @task_revoked.connect
 def _on_revoked(sender: Any, request: Any, **_: Any) -> None:
-    if is_locked(sender):
-        unique.end(sender, request, wait=False)
+    """An expiry, or a revoke that this worker heard of late, must free the task's reservations."""
+    if is_locked(sender) and (step := getattr(sender.app, "dblock_step", None)):
+        header = headers.Header.read(vars(request))
+        if header.predecessor:
+            step.end_inheritance(header)
+        if request.get(headers.UNIQUE):
+            step.revoke([request.id], {})

@@ -25,7 +25,7 @@ def proxy(url):
 
 def test_a_take_and_a_release_are_one_round_trip_each(proxy):
     locker = Locker(proxy.url)
-    locker._acquirer.manager._takes_until_sweep = 1000
+    locker._acquirer.manager._rows_until_sweep = 1000
     locker.try_acquire("warm").release()
     before = proxy.requests
     for tag in ("warm", "new"):
@@ -35,7 +35,7 @@ def test_a_take_and_a_release_are_one_round_trip_each(proxy):
 
 def test_round_trips_do_not_grow_with_the_limit(proxy):
     locker = Locker(proxy.url, ttl=3600)
-    locker._acquirer.manager._takes_until_sweep = 1000
+    locker._acquirer.manager._rows_until_sweep = 1000
     costs = []
     for limit in (2, 500):
         assert all(locker.try_acquire(str(limit), limit=limit) for _ in range(limit - 1))
@@ -43,7 +43,7 @@ def test_round_trips_do_not_grow_with_the_limit(proxy):
         assert locker.try_acquire(str(limit), limit=limit)
         assert locker.try_acquire(str(limit), limit=limit) is None
         costs.append(proxy.requests - before)
-    assert costs == [4, 4]
+    assert max(costs) <= 4  # one less if the free slot is the first
 
 
 def test_closed_connections_are_replaced_unnoticed(proxy):
@@ -93,10 +93,10 @@ def test_an_error_that_waiting_cannot_cure_names_its_cause(url, wrong):
 
 def test_ten_thousand_leases_are_renewed_in_a_few_statements(proxy):
     locker = Locker(proxy.url, ttl=3600)
-    claims = [locker._claim(str(number), None, 1) for number in range(10_000)]
+    claims = [locker._request(str(number), None, 1) for number in range(10_000)]
     manager = locker._acquirer.manager
-    manager._takes_until_sweep = 10**6
-    grants = [g for n in range(0, 10_000, 50) for g in manager.take_all(claims[n : n + 50])]
+    manager._rows_until_sweep = 10**6
+    grants = [g for n in range(0, 10_000, 50) for g in manager.acquire(claims[n : n + 50])]
     for grant in grants:
         grant.renewed_at -= 1000
     oldest, before = max(grant.renewed_at for grant in grants), proxy.requests

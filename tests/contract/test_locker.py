@@ -204,8 +204,10 @@ def test_a_handed_over_release_rides_with_the_next_take_and_frees_only_its_own(l
     locker.force_release("passed on")
     successor = locker.try_acquire("passed on")
     for lease in (mine, passed_on):
-        lease._end(wait=False)
+        lease._hold.release(wait=False)
     assert len(locker.locks()) == 2
     taken = locker.try_acquire("next")
-    locker._acquirer.manager.renew_now(mine._grant)  # as a renewal that was already under way would
+    locker._acquirer.manager.renew_now(
+        mine._hold.grant
+    )  # as a renewal that was already under way would
     assert [lock.token for lock in locker.locks()] == [taken.token, successor.token]

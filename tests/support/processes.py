@@ -1,29 +1,37 @@
 """A process that we started, with everything that it starts."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
-_ports = iter(())
+_PORTS = range(10_000, 30_000)
+_reservations = []
 
 
 def free_port():
-    """From below the ephemeral range, so that no client can get it while its server restarts."""
-    global _ports
-    while True:
-        for port in _ports:
-            with socket.socket() as probe, suppress(OSError):
-                probe.bind(("127.0.0.1", port))
-                return port
-        lane = os.environ.get("PYTEST_XDIST_WORKER", f"gw{8 + os.getpid() % 12}")
-        first = 10_000 + int(lane[2:]) % 20 * 1000
-        _ports = iter(range(first, first + 1000))
+    """From below the ephemeral range, so that no client can get it while its server restarts.
+
+    A lock on a file keeps it from other test runs until this one ends.
+    """
+    folder = Path(tempfile.gettempdir(), f"celery-dblock-ports-{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        reservation = FileLock(folder / str(port), thread_local=False)
+        with socket.socket() as probe, suppress(OSError):
+            reservation.acquire(blocking=False)
+            probe.bind(("127.0.0.1", port))
+            _reservations.append(reservation)
+            return port
+    raise RuntimeError("no port is free")
 
 
 def is_alive(process):

@@ -10,6 +10,7 @@ from celery.worker.request import Request
 from celery_dblock import (
     ConfigurationError,
     SingleInstanceTask,
+    Tag,
     current_lease,
     get_locker,
     single_instance,
@@ -34,7 +35,24 @@ BAD_OPTIONS = [
     ({"tag": "order:{order_id"}, "double a brace"),
     ({"tag": lambda a, b, c: ""}, "the tag callable takes"),
     ({"unique": True, "limit": 2}, "drop one"),
-    ({"unique": True, "on_conflict": "coalesce"}, "drop one"),
+    ({"unique": True, "on_conflict": "replace"}, "drop one"),
+    ({"ordered": True, "on_conflict": "skip"}, "implies on_conflict='queue'"),
+    ({"ordered": True, "limit": 2}, "drop one"),
+    ({"ordered": True, "debounce": 1}, "drop one"),
+    ({"ordered": True, "wait": 1}, "drop one"),
+    ({"debounce": 1, "on_conflict": "queue"}, "implies on_conflict='coalesce'"),
+    ({"debounce_max": 5}, "needs a debounce"),
+    ({"debounce": 9, "debounce_max": 5}, "needs a debounce"),
+    ({"on_conflict": "replace", "on_lost": "continue"}, "drop one"),
+    ({"on_conflict": "replace", "limit": 2}, "drop one"),
+    ({"tag": Tag("a", shared=True), "min_hold": 1}, "drop one"),
+    ({"tag": Tag("a", limit=2), "limit": 3}, "drop one"),
+    ({"tag": []}, "must not be empty"),
+    ({"tag": ["a", 5]}, "list of templates and Tags"),
+    ({"tag": ["a", Tag("{order}")]}, "names no parameter"),
+    ({"tag": [str(number) for number in range(101)]}, "up to 100 tags"),
+    ({"limit": lambda a, b, c: 1}, "the limit callable takes"),
+    ({"scope": "chains"}, "did you mean 'chain'"),
 ]
 
 

@@ -47,14 +47,14 @@ def test_the_keeper_reads_nothing_from_a_peer_without_the_secret(address, tmp_pa
 def test_a_release_on_a_new_connection_is_not_overtaken_by_the_next_take(address, locker):
     (keeper,) = [c for c in psutil.Process().children() if "celery_dblock.keeper" in c.cmdline()]
     calls = Channel.connect(address, 10)
-    grant = calls.call(("take", (locker._claim("a", None, 1),), True))
+    (grant,) = calls.call(("acquire", ([locker._request("a", None, 1)],), True))
     keeper.suspend()
     notices = Channel.connect(address, 10)
     notices.send(("release_soon", (grant,), False))
-    calls.send(("take", (locker._claim("a", None, 1),), True))
+    calls.send(("acquire", ([locker._request("a", None, 1)],), True))
     keeper.resume()
-    (outcome,) = calls.receive()
-    assert outcome.token > grant.token
+    ((outcome,),) = calls.receive()
+    assert max(outcome.tokens.values()) > max(grant.tokens.values())
 
 
 def test_an_embedded_worker_takes_its_keeper_along(app, task, tmp_path):

@@ -22,11 +22,11 @@ def body(a, b=2, *rest, c=UNSET, **more): ...
 
 
 def tag(source, *args, **kwargs):
-    return Tagger(Options(tag=source), body)("name", args, kwargs)
+    return Tagger(Options(tag=source), body)("name", args, kwargs)[0].tag
 
 
 def digest(*args, **kwargs):
-    return Tagger(Options(include_args=True), body)("name", args, kwargs)
+    return Tagger(Options(include_args=True), body)("name", args, kwargs)[0].tag
 
 
 class Order(pydantic.BaseModel):

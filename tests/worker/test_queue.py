@@ -3,9 +3,7 @@ import time
 import pytest
 from celery import chord
 from celery.exceptions import TaskRevokedError
-from kombu import Queue
 
-from celery_dblock.tasks.postponing import _waiting_room
 from tests.support.waiting import wait_until
 
 QUEUE = {"on_conflict": "queue"}
@@ -43,19 +41,6 @@ def test_a_burst_of_short_tasks_does_not_fill_the_slots_that_another_tag_needs(d
         setup.job.delay(seconds=0.05)
     assert setup.job.delay(key="other").get(60) == "other"
     assert setup.journal.count("end") < 100
-
-
-def test_a_waiter_is_not_lost_when_rabbitmq_refuses_its_waiting_room(deploy):
-    setup = deploy(QUEUE, broker="rabbitmq")
-    with setup.app.connection() as connection:
-        for delay in (0.01 * 1.3**step for step in range(20)):
-            name = _waiting_room("", setup.app.conf.task_default_queue, delay).name
-            Queue(name).declare(channel=connection.default_channel)  # with other arguments
-    lease = setup.locker.try_acquire("job:k")
-    waiter = setup.job.delay()
-    setup.worker.assert_log_exists("the broker refuses a queue")
-    lease.release()
-    assert waiter.get(20) == "k"
 
 
 def test_short_tasks_behind_a_long_one_follow_it_closely(deploy):
