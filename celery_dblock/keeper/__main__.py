@@ -5,21 +5,22 @@ import logging
 import os
 import pickle
 import queue
-import select
 import signal
 import socket
 import sys
 import threading
 from contextlib import suppress
+from math import inf
 from time import monotonic, sleep
 
 from ..db.database import Database
 from ..db.records import TIMEOUT
+from .exits import ExitWatch
 from .keeper import Keeper
 from .server import PATIENCE, Server
 from .supervisor import RETIRE, Orders
 
-_IDLE_TICK = 0.2
+_IDLE_TICK = 0.05  # the longest that a new holder goes unwatched
 
 
 class _Outbox(logging.Handler):
@@ -64,18 +65,21 @@ def main() -> None:
 def _watch(keeper: Keeper, server: Server, worker_pid: int) -> None:
     """Returns once the worker has ended and none of its processes holds a lock."""
     gone: tuple[int, ...] = ()
-    ending, checked_at = False, 0.0
-    while not ending or keeper.grants:
+    ended_at = inf
+    exits = ExitWatch(sys.stdin.fileno())
+    # A new keeper may not yet know of the locks, and subprocesses, that a dead worker has left.
+    while monotonic() < ended_at + (TIMEOUT if keeper.is_recovering else 0) or keeper.grants:
         tick = PATIENCE if gone or monotonic() - server.last_stirred < 1 else _IDLE_TICK
         # The worker writes to stdin as it exits, and closes it when it restarts itself.
-        told, _, _ = select.select([] if gone else [sys.stdin], [], [], tick)
+        told = exits.wait(tick)
         if (told and os.read(0, 1) != RETIRE) or os.getppid() != worker_pid:
             gone = (worker_pid,)
-        ending = ending or bool(told or gone)
+            exits.ignore_pipe()
+        if told or gone:
+            ended_at = min(ended_at, monotonic())
         server.relieve_if_held_up()
-        if gone or monotonic() - checked_at >= _IDLE_TICK / 2:
-            checked_at = monotonic()
-            keeper.release_dead(gone)
+        holders = keeper.holder_pids()
+        keeper.release_dead(exits.dead_among(holders) | holders.intersection(gone))
 
 
 def _die(failure: threading.ExceptHookArgs) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import groupby
@@ -11,19 +12,19 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any
 
-import psutil
-
 from ..background import Background
 from ..db.connections import Connections
 from ..db.database import Database
 from ..db.records import MICROSECONDS, Grant, LockRequest
 from ..errors import DBLockError
 from ..locks.manager import Event, LocalManager, Reservation
-from .wire import STOP_SIGNAL
+from . import marks, processes
+from .wire import STOP_SIGNALS
 
 logger = logging.getLogger("celery_dblock")
 
 _CALLER_CONNECTIONS = 2  # with the two for maintenance, four for the whole worker
+_EXIT_WAIT = 0.05  # for killed subprocesses; slower ones are looked at again in the next round
 
 
 class Keeper:
@@ -37,7 +38,10 @@ class Keeper:
         self.grants = self.manager.renewer.grants
         self._worker_pid = worker_pid
         self._owner_prefix = owner_prefix
+        self.is_recovering = False
         self._recovered: set[str] = set()
+        self._overdue: deque[Grant] = deque()
+        self._ender = Background("subprocesses", self._end_overdue)
 
     # Requests, by name.
 
@@ -92,15 +96,20 @@ class Keeper:
 
     def recover(self) -> None:
         """Take over a dead keeper's rows, even for holders too busy or stopped to speak up."""
+        self.is_recovering = True
         Background("recovery", self._recover).run_by(0)
 
-    def release_dead(self, gone: Collection[int] = ()) -> None:
-        grants = list(self.grants.values())
-        dead = {pid for pid in {grant.pid for grant in grants} if pid in gone or _is_dead(pid)}
-        for grant in grants:
-            if grant.pid in dead:
-                grant.release_alone = True  # it may have died with a fence open
-                self.manager.release_soon(grant)
+    def holder_pids(self) -> set[int]:
+        return {grant.pid for grant in list(self.grants.values())}
+
+    def release_dead(self, pids: Collection[int]) -> None:
+        """A dead holder's locks are kept, and renewed, until its subprocesses are gone too."""
+        for pid in pids:
+            held = [grant for grant in list(self.grants.values()) if grant.pid == pid]
+            if _end_subprocesses(held):
+                for grant in held:
+                    grant.release_alone = True  # it may have died with a fence open
+                    self.manager.release_soon(grant)
 
     def _recover(self) -> float:
         asked_at = monotonic()
@@ -118,6 +127,7 @@ class Keeper:
                 self.manager.renewer.add(
                     Grant(tokens, owner, ttl, row.pid, renewed_at, row.task_id, release_alone=True)
                 )
+        self.is_recovering = False
         return inf
 
     def _stop_holder(self, grant: Grant, again: bool) -> None:
@@ -130,13 +140,18 @@ class Keeper:
         if kill:
             logger.error("Killing process %d: it was told to stop and did not", grant.pid)
         with suppress(ProcessLookupError, PermissionError):
-            os.kill(grant.pid, signal.SIGKILL if kill else STOP_SIGNAL)
+            for number in (signal.SIGKILL,) if kill else STOP_SIGNALS[: 2 if again else 1]:
+                os.kill(grant.pid, number)
+        if again:  # the body may be waiting for a subprocess, in a call that no signal ends
+            self._overdue.append(grant)
+            self._ender.run_by(0)
+
+    def _end_overdue(self) -> float:
+        """On a thread, so that no alarm waits and leases that are lost together share a search."""
+        _end_subprocesses([self._overdue.popleft() for _ in range(len(self._overdue))])
+        return inf
 
 
-def _is_dead(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.AccessDenied:
-        return False
+def _end_subprocesses(grants: Collection[Grant]) -> bool:
+    wanted = {marks.of_owner(grant.owner) for grant in grants}
+    return processes.end_marked(wanted, {grant.pid for grant in grants}, _EXIT_WAIT)

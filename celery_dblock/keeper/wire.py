@@ -9,11 +9,13 @@ import pickle
 import signal
 import socket
 import struct
+import sys
 from typing import Any, NamedTuple
 
 HOST = "127.0.0.1"
-# Tells a holder to check its lease. Ignored by default and unused by Celery; Windows lacks it.
-STOP_SIGNAL: int = getattr(signal, "SIGURG", 0)
+# Each tells a holder to check its lease. The second is a spare, for a body that takes the first
+# over. Both are ignored by default and unused by Celery; Windows has neither.
+STOP_SIGNALS: tuple[int, ...] = () if sys.platform == "win32" else (signal.SIGWINCH, signal.SIGURG)
 _LENGTH = struct.Struct("!I")
 
 

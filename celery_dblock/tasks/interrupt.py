@@ -1,9 +1,12 @@
 """Raises ``LeaseLost`` inside a running body, by whatever means its pool allows."""
 
+import _signal  # type: ignore[import-not-found]  # without the enums, which cost microseconds
+import _thread
 import ctypes
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any, TypeVar
@@ -11,12 +14,13 @@ from typing import Any, TypeVar
 from kombu.utils.compat import detect_environment
 
 from ..db.records import STOP_GRACE
-from ..keeper.wire import STOP_SIGNAL
+from ..keeper.wire import STOP_SIGNALS
 from ..locks.lease import Hold
 
 T = TypeVar("T")
 
 _running: ContextVar[tuple["Interrupter", ...]] = ContextVar("interrupters", default=())
+_c_handler: int | None = None  # the interpreter's, which calls _on_signal; None outside a worker
 
 
 class Stopped(BaseException):
@@ -24,8 +28,44 @@ class Stopped(BaseException):
 
 
 def install_signal_handler() -> None:
-    if STOP_SIGNAL and threading.current_thread() is threading.main_thread():
-        signal.signal(STOP_SIGNAL, _on_signal)
+    global _c_handler
+    if STOP_SIGNALS and threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            signal.signal(number, _on_signal)
+        _c_handler = _get_c_handler(STOP_SIGNALS[0])
+
+
+def _reclaim_signal() -> None:
+    """Undoes what earlier code did to the first stop signal. Go's runtime needs the second."""
+    if _c_handler:
+        with suppress(ValueError):  # only the main thread handles signals
+            _signal.signal(STOP_SIGNALS[0], _on_signal)
+            _signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS[:1])
+
+
+def _signal_main_thread(thread: int) -> bool:
+    """Runs _on_signal there, whatever C code has done to it. False if Python code replaced it."""
+    ours = [number for number in STOP_SIGNALS if signal.getsignal(number) is _on_signal]
+    if not ours:
+        return False
+    _set_c_handler(ours[0], _c_handler)
+    _thread.interrupt_main(signal.Signals(ours[0]))  # works even if the signal is blocked
+    # Only a real signal ends a blocking call. A library's handler, run with ours, could restart it.
+    for number in ours:
+        if _get_c_handler(number) == _c_handler:
+            signal.pthread_kill(thread, number)
+    return True
+
+
+def _get_c_handler(number: int) -> int | None:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)
+    handler: int | None = prototype(("PyOS_getsig", ctypes.pythonapi))(number)
+    return handler
+
+
+def _set_c_handler(number: int, handler: int | None) -> None:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
+    prototype(("PyOS_setsig", ctypes.pythonapi))(number, handler)
 
 
 def _on_signal(_number: int, _frame: object) -> None:
@@ -50,6 +90,7 @@ class Interrupter:
         self._shot = False
 
     def run(self, body: Callable[[], T]) -> T:
+        _reclaim_signal()
         outer = _running.set((*_running.get(), self))
         try:
             self.hold.grant.on_lost = self._interrupt
@@ -80,9 +121,7 @@ class Interrupter:
     def _interrupt(self) -> None:
         if self._greenlet is not None:
             _call_in_hub(self._throw)
-        elif self._thread == threading.main_thread().ident and _handler_is_installed():
-            signal.pthread_kill(self._thread, STOP_SIGNAL)
-        else:
+        elif self._thread != threading.main_thread().ident or not _signal_main_thread(self._thread):
             with self._aiming:
                 if self.is_due():
                     self._shot = True
@@ -91,10 +130,6 @@ class Interrupter:
     def _throw(self) -> None:
         if self._greenlet is not None and self.is_due():
             self._greenlet.throw(self.error())
-
-
-def _handler_is_installed() -> bool:
-    return bool(STOP_SIGNAL) and signal.getsignal(STOP_SIGNAL) is _on_signal
 
 
 def _raise_in_thread(thread: int, error_type: object) -> None:

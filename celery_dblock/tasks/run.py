@@ -28,6 +28,7 @@ from .delivery import delivery_of
 from .interrupt import Interrupter, Stopped
 from .outcomes import Deferred, skip
 from .spec import DECLARATION, Spec, is_locked
+from .subprocesses import Subprocesses
 from .succession import must_announce_finish
 
 logger = logging.getLogger("celery_dblock")
@@ -80,7 +81,8 @@ class Run:
             if self._holds:  # else the caller holds the tag, and answers for it
                 self._started_at = monotonic()
                 self._signal(signals.lock_acquired, waited=acquisition.waited)
-                result = Interrupter(hold).run(call) if stops else call()
+                with Subprocesses(hold, stops):
+                    result = Interrupter(hold).run(call) if stops else call()
             else:
                 result = call()
         except (Exception, Stopped) as error:

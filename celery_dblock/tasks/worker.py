@@ -18,6 +18,7 @@ from .interrupt import install_signal_handler
 from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spec import is_locked, spec_of
+from .subprocesses import run_one_at_a_time, track_subprocesses
 
 
 @worker_init.connect
@@ -55,6 +56,7 @@ def _prepare_tasks(app: Any) -> bool:
         track_start_after_lock(task)
     if locked:
         install_signal_handler()
+        track_subprocesses()
     return bool(locked)
 
 
@@ -97,6 +99,7 @@ def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
 
 @worker_process_init.connect
 def _on_process_init(**_: Any) -> None:
+    run_one_at_a_time()  # only prefork and solo send this signal
     _prepare_tasks(current_app)  # a spawned child inherits nothing
 
 
