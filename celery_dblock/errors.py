@@ -34,3 +34,7 @@ class ConfigurationError(DBLockError, ValueError):
 
 class RowBlocked(StoreUnavailable):
     """A statement gave up waiting for a row that an open transaction has locked."""
+
+
+class TableFull(StoreUnavailable):
+    """The database has no room for another row. Deleting old rows may cure it."""

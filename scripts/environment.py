@@ -37,6 +37,10 @@ def hand_over(*command):
     os.execv(command[0], [str(word) for word in command])
 
 
+def test_groups(arguments):
+    return ["--group", "test", *(["--group", "debian"] if "--all" in arguments else [])]
+
+
 def run_tests(python, arguments):
     """Most tests wait on other processes, so three run at a time; those that cannot come last."""
     chosen = "not alone" if "--all" in arguments else "not alone and not debian"

@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from copy import copy
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,7 @@ from pytest_celery import (
 from celery_dblock import Locker
 from celery_dblock.locks import manager
 from tests.support import servers
+from tests.support.databases import REMOTE
 from tests.support.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -38,9 +40,15 @@ _rabbitmq = _server_fixture(servers.RabbitMQ, "rabbitmq")
 _redis = _server_fixture(servers.Redis, "redis")
 
 
-@pytest.fixture(
-    params=["mysql", pytest.param("mariadb", marks=pytest.mark.debian), "postgresql", "sqlite"]
-)
+@pytest.fixture(scope="session")
+def mysqlclient(mysql):
+    """The same server, through the other driver."""
+    server = copy(mysql)
+    server.driver = "mysqldb"
+    return server
+
+
+@pytest.fixture(params=[*REMOTE, "sqlite"])
 def database(request):
     return request.getfixturevalue(request.param)
 

@@ -13,7 +13,7 @@ from ..db.store import Store
 from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
 from ..locks.acquirer import Acquirer
-from ..tasks.settings import Settings
+from ..tasks.settings import Settings, setting
 from ..values import DEFAULT_TABLE, valid_tag
 from ..waiting import endings
 from ..waiting.broker import Broker
@@ -129,7 +129,7 @@ def schema() -> None:
 @dblock.command()
 def check() -> None:
     """Test the connection, rights and table, and report settings that weaken the guarantees."""
-    for finding in diagnose(_acquirer(may_create=True)):
+    for finding in diagnose(_settings()):
         click.echo(f"{finding.level:8}{finding.text}")
 
 
@@ -142,14 +142,17 @@ def _app() -> Any:
     return getattr(click.get_current_context().find_root().obj, "app", None)
 
 
-def _acquirer(may_create: bool = False) -> Acquirer:
+def _acquirer() -> Acquirer:
     """Looking must not create a table: in the wrong database, it would show that all is free."""
+    settings = _settings()
+    return Acquirer(settings.url, settings.table, False, settings.engine_options)
+
+
+def _settings() -> Settings:
     ctx, app = click.get_current_context(), _app()
     given = ctx.parent.params if ctx.parent else {}
     conf = app.conf if app else {}
-    url = given["url"] or conf.get("dblock_url") or os.environ.get("DBLOCK_URL")
+    url = given["url"] or setting(conf, "dblock_url") or os.environ.get("DBLOCK_URL")
     if not url and not app:
         raise ConfigurationError("give --url, set DBLOCK_URL, or run 'celery -A app dblock'")
-    settings = Settings.read(conf, dblock_url=url, dblock_table=given["table"])
-    create_table = may_create and settings.create_table
-    return Acquirer(settings.url, settings.table, create_table, settings.engine_options)
+    return Settings.read(conf, dblock_url=url, dblock_table=given["table"])

@@ -1,21 +1,28 @@
 """One lock table in one database: how to connect to it. Creating this connects to nothing."""
 
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, MetaData, Table, create_engine, event, text
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Engine, MetaData, Table, create_engine, event
+from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateTable
 
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, DBLockError, StoreUnavailable
+from ..values import DEFAULT_TTL
 from . import urls
 from .dialects import DIALECTS
-from .records import Grant
+from .presence import Presence
 from .servers import SERVERS
 from .tables import define_tables
+from .watchdog import Watchdog
 
-_our_connect_args: ContextVar[dict[str, Any] | None] = ContextVar("connect_args", default=None)
+_PASSWORD_OPTIONS = ("password", "passwd", "sslpassword", "ssl_key_password")
+
+# Set while one of our own connections is being made.
+_opener: ContextVar[Callable[..., Any] | None] = ContextVar("opener", default=None)
 
 
 class Database:
@@ -36,62 +43,97 @@ class Database:
         )
         self.place = urls.describe(self.engine.url)
         self.in_memory = urls.is_in_memory(self.engine.url)
-        if not event.contains(self.engine, "do_connect", _connect_with_timeouts):
-            event.listen(self.engine, "do_connect", _connect_with_timeouts)
+        self.driver_errors = (self.engine.dialect.loaded_dbapi.Error, DBAPIError)
+        self.needs_watchdog = self.server.needs_watchdog
+        self.presence: defaultdict[Table, Presence] = defaultdict(Presence)
+        # How long a holder may work on after its row has vanished, as far as this process knows.
+        self.longest_ttl = DEFAULT_TTL
+        self._passwords: deque[str] = deque(maxlen=32)
+        if _on_do_connect not in _listeners(self.engine.dialect):
+            event.listen(self.engine, "do_connect", _on_do_connect)
+
+    def expect_ttl(self, ttl: float) -> None:
+        self.longest_ttl = max(self.longest_ttl, ttl)
 
     def ddl(self, table: Table) -> str:
         statement = CreateTable(table, if_not_exists=True)
         return str(statement.compile(dialect=self.engine.dialect)).strip()
 
-    def connect(self) -> Any:
-        """A new driver connection, in autocommit, that the engine's own pool never sees."""
-        arguments = dict(self.server.connect_args)
-        if self.engine.driver == "psycopg":
-            arguments["prepare_threshold"] = None  # PgBouncer loses prepared statements
-        reset = _our_connect_args.set(arguments)
+    def connect(self, watchdog: Watchdog) -> Any:
+        """A new driver connection, in autocommit, that the engine's own pool never sees.
+
+        Raises one of ``driver_errors``, or a ``DBLockError``.
+        """
+        connection: Any = None
+        has_timeouts = False
+
+        def open_with_timeouts(*arguments: Any) -> Any:
+            nonlocal has_timeouts
+            has_timeouts = True
+            return self._open(*arguments)
+
+        def watch(opened: Any, _record: Any) -> None:
+            nonlocal connection
+            connection = opened
+            # A creator, or a listener ahead of ours, makes connections without our timeouts.
+            self.needs_watchdog |= not has_timeouts and self.server.is_remote
+            if self.needs_watchdog:
+                watchdog.watch(opened)
+
+        reset = _opener.set(open_with_timeouts)
         try:
-            pooled = self.engine.pool.recreate().connect()
-        except (TypeError, ValueError, OSError) as error:
-            raise ConfigurationError(
-                self.explain("the driver rejects the connection options", error)
-            ) from None
+            pool = self.engine.pool.recreate()
+            event.listen(pool, "connect", watch, insert=True)  # ahead of SQLAlchemy's own queries
+            pool.connect().detach()
+            connection.rollback()
+            self.engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
+            for statement in self.server.session_setup:
+                connection.cursor().execute(statement)
+            self.dialect.learn(connection)
+            return connection
+        except Exception as error:
+            with suppress(Exception):
+                connection.close()
+            if isinstance(error, (DBLockError, *self.driver_errors)):
+                raise
+            failure = self.explain(f"connecting raised {type(error).__name__}", error)
         finally:
-            _our_connect_args.reset(reset)
-        connection: Any = pooled.dbapi_connection
-        pooled.detach()
-        connection.rollback()
-        self.engine.dialect.set_isolation_level(connection, "AUTOCOMMIT")
-        for statement in self.server.session_setup:
-            connection.cursor().execute(statement)
-        self.dialect.learn(connection)
-        return connection
+            watchdog.forget(connection)
+            _opener.reset(reset)
+        raise StoreUnavailable(failure)  # out here, it keeps no context that shows a password
 
     def explain(self, problem: str, error: Exception) -> str:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        password = self.engine.url.password
-        if password and len(password) > 3:  # a shorter one would blot out ordinary words
-            cause = cause.replace(password, "***")
-        return f"{self.place}: {problem}: {cause}"
+        cause = str(error)
+        for password in (self.engine.url.password, *self._passwords.copy()):
+            if password and len(password) > 3:  # a shorter one would blot out ordinary words
+                cause = cause.replace(password, "***")
+        return f"{self.place}: {problem}: {' '.join(cause.split()) or type(error).__name__}"
 
-    def fence(self, connection_or_session: Any, grant: Grant) -> bool:
-        """Pin the grant's row inside the caller's transaction, if it is still held."""
-        connection = connection_or_session
-        if not isinstance(connection, Connection):
-            if not hasattr(connection, "get_bind"):
-                raise ConfigurationError(
-                    "fence() needs an SQLAlchemy Connection or Session on the lock's database, "
-                    f"not {type(connection).__name__}"
-                )
-            connection = connection.connection()
-        row_keys = {f"key{index}": key for index, key in enumerate(grant.tokens)}
-        names = ", ".join(f":{name}" for name in row_keys)
-        held = f"lock_key IN ({names}) AND owner = :owner AND {self.dialect.running}"
-        found = connection.execute(
-            text(self.dialect.fence(held)), {**row_keys, "owner": grant.owner}
-        ).all()
-        if not self.server.in_transaction(connection.connection.dbapi_connection):
-            raise ConfigurationError("fence() needs a transaction; this connection autocommits")
-        return len(found) == len(row_keys)
+    def _open(self, dialect: Any, record: Any, args: list[Any], given: dict[str, Any]) -> Any:
+        """Works on copies: SQLAlchemy 2.0 shares the originals with the owner's connections."""
+        args, options = list(args), {**self.server.connect_args, **given}
+        if self.engine.driver == "psycopg":
+            options.setdefault("prepare_threshold", None)  # PgBouncer loses prepared statements
+        if not self.server.is_remote:
+            options["check_same_thread"] = False  # threads share connections, one at a time
+        if callable(options.get("password")):
+            options["password"] = options["password"]()
+        listeners = _listeners(dialect)
+        try:
+            for listener in listeners[listeners.index(_on_do_connect) + 1 :]:
+                if (connection := listener(dialect, record, args, options)) is not None:
+                    return connection
+        finally:
+            self._passwords.extend(str(options[n]) for n in _PASSWORD_OPTIONS if options.get(n))
+        if self.engine.driver == "pymysql":
+            _require_known_charset(options.get("charset"))
+        try:
+            return dialect.connect(*args, **options)
+        except (UnicodeDecodeError, ConnectionError, TimeoutError):
+            raise  # a garbled or broken greeting
+        except (TypeError, ValueError, OSError) as error:
+            failure = self.explain("the driver rejects the connection options", error)
+        raise ConfigurationError(failure)
 
 
 def _engine(source: str | URL | Engine, options: Mapping[str, Any]) -> Engine:
@@ -117,7 +159,20 @@ def _engine(source: str | URL | Engine, options: Mapping[str, Any]) -> Engine:
         raise ConfigurationError(f"the engine options or URL query are wrong: {error}") from None
 
 
-def _connect_with_timeouts(dialect: Any, _record: Any, args: Any, given: dict[str, Any]) -> Any:
+def _listeners(dialect: Any) -> list[Any]:
+    return list(dialect.dispatch.do_connect)
+
+
+def _on_do_connect(*arguments: Any) -> Any:
     """Leaves alone the connections that the engine's owner makes."""
-    ours = _our_connect_args.get()
-    return dialect.connect(*args, **{**ours, **given}) if ours else None
+    opener = _opener.get()
+    _opener.set(None)  # a password function or a listener may connect elsewhere
+    return opener(*arguments) if opener else None
+
+
+def _require_known_charset(name: object) -> None:
+    """PyMySQL's own error does not say what is wrong."""
+    from pymysql.charset import charset_by_name
+
+    if name and not charset_by_name(str(name)):
+        raise ConfigurationError(f"the charset {name!r} is unknown; write utf8mb4, or leave it out")

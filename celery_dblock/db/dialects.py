@@ -1,7 +1,6 @@
 """The SQL that differs between the databases."""
 
 import re
-from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from .records import Displaces, Row
@@ -12,7 +11,7 @@ _REPLACED = (
 )
 
 
-class Dialect(ABC):
+class Dialect:
     """Statements use ``%s`` for parameters and run alone, in autocommit."""
 
     now: ClassVar[str]  # the statement's start in microseconds since 1970, whatever the time zone
@@ -35,12 +34,13 @@ class Dialect(ABC):
     def joined(self, *columns: str) -> str:
         return f"CONCAT_WS('\t', {', '.join(columns)})"
 
-    def learn(self, connection: Any) -> None:  # noqa: B027
+    def learn(self, connection: Any) -> None:
         """Adapt to the server behind a new connection."""
 
     def upsert(self, count: int, displaces: Displaces) -> str:
         new = "excluded.{}".format
-        changes = ", ".join(f"{column} = {new(column)}" for column in ("owner", *_REPLACED))
+        # On PostgreSQL, assigning the key makes a take wait for a fence's FOR KEY SHARE.
+        changes = ", ".join(f"{c} = {new(c)}" for c in ("lock_key", "owner", *_REPLACED))
         return (
             f"{self._insert(count, self.first_now, self.now)} "
             f"ON CONFLICT (lock_key) DO UPDATE SET {changes}, "
@@ -84,10 +84,6 @@ class Dialect(ABC):
         """Rows that a transaction has locked are left out."""
         return f"DELETE FROM {self.table} WHERE {where}"
 
-    @abstractmethod
-    def fence(self, where: str) -> str:
-        """Match the row by a current read, and keep it from changing until the commit."""
-
     def _insert(self, count: int, first_now: str, same_now: str) -> str:
         def row(now: str) -> str:
             return (
@@ -117,7 +113,7 @@ class Dialect(ABC):
 
 class MySQL(Dialect):
     now = "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))"
-    read_only = "@@read_only"
+    read_only = "IF(@@innodb_read_only, 1, @@read_only)"
     by_key = " FORCE INDEX (PRIMARY)"
     _has_row_alias = False
 
@@ -175,9 +171,6 @@ class MySQL(Dialect):
             f"STRAIGHT_JOIN {self.table}{self.by_key} ON lock_key = unlocked_key"
         )
 
-    def fence(self, where: str) -> str:
-        return f"SELECT 1 FROM {self.table} WHERE {where} LOCK IN SHARE MODE"
-
 
 class PostgreSQL(Dialect):
     now = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
@@ -191,19 +184,18 @@ class PostgreSQL(Dialect):
         return f"(SELECT {self.now} FROM {self._lock_timeout})"
 
     def update(self, changes: str, where: str, *, wait: bool) -> str:
-        return super().update(changes, where if wait else self._unlocked(where), wait=wait)
+        # After FOR UPDATE, a renewal would count as a change of key and fail a fence.
+        rows = where if wait else self._unlocked(where, "NO KEY UPDATE")
+        return super().update(changes, rows, wait=wait)
 
     def delete(self, where: str) -> str:
-        return super().delete(self._unlocked(where) + self.bounded_wait)
+        return super().delete(self._unlocked(where, "UPDATE") + self.bounded_wait)
 
-    def _unlocked(self, where: str) -> str:
+    def _unlocked(self, where: str, strength: str) -> str:
         return (
             f"lock_key = ANY (ARRAY("
-            f"SELECT lock_key FROM {self.table} WHERE {where} FOR UPDATE SKIP LOCKED))"
+            f"SELECT lock_key FROM {self.table} WHERE {where} FOR {strength} SKIP LOCKED))"
         )
-
-    def fence(self, where: str) -> str:
-        return f"SELECT 1 FROM {self.table} WHERE {where} FOR SHARE"
 
 
 class SQLite(Dialect):
@@ -215,9 +207,6 @@ class SQLite(Dialect):
 
     def joined(self, *columns: str) -> str:
         return " || '\t' || ".join(columns)
-
-    def fence(self, where: str) -> str:
-        return f"UPDATE {self.table} SET owner = owner WHERE {where} RETURNING 1"
 
 
 DIALECTS: dict[str, type[MySQL | PostgreSQL | SQLite]] = {

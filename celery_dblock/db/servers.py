@@ -13,12 +13,14 @@ class Fault(Enum):
     DEADLOCK = auto()
     BLOCKED = auto()
     NO_TABLE = auto()
+    FULL = auto()
     PERMANENT = auto()
 
 
 class Server(ABC):
     connect_args: ClassVar[dict[str, Any]]
     session_setup: ClassVar[tuple[str, ...]] = ()
+    is_remote = True
     needs_watchdog = False
     # (query, values that are safe, what any other value means)
     unsafe_settings: ClassVar[tuple[tuple[str, tuple[str, ...], str], ...]]
@@ -44,6 +46,16 @@ class MySQL(Server):
     unsafe_settings = (
         (_variable("read_only"), ("OFF",), "read_only is {}: this server takes no locks"),
         (
+            _variable("innodb_read_only"),
+            ("OFF",),
+            "innodb_read_only is {}: this server takes no locks",
+        ),
+        (
+            "SELECT VERSION() FROM DUAL WHERE INSTR(VERSION(), 'TiDB')",
+            (),
+            "the server is {}: TiDB ignores shared locks, so fence() does not hold",
+        ),
+        (
             _variable("innodb_flush_log_at_trx_commit"),
             ("1", "3"),
             "innodb_flush_log_at_trx_commit is {}: a crash can forget a held lock",
@@ -61,14 +73,17 @@ class MySQL(Server):
         ),
     )
     _faults: ClassVar[dict[int, Fault]] = {
+        1021: Fault.FULL,
+        1114: Fault.FULL,
         1146: Fault.NO_TABLE,
         1205: Fault.BLOCKED,
         1213: Fault.DEADLOCK,
         **dict.fromkeys(
-            # Rights and logins; unknown database or column; syntax; size; binlog format; TLS.
+            # Rights and logins; unknown database or column; syntax; size; binlog format; TLS;
+            # character set.
             (
                 *(1044, 1045, 1130, 1142, 1143, 1251, 1698, 1820, 1862, 2059, 3118, 4151),
-                *(1046, 1049, 1054, 1064, 1364, 1406, 1665, 3159),
+                *(1046, 1049, 1054, 1064, 1364, 1406, 1665, 3159, 1115, 1273, 2019),
             ),
             Fault.PERMANENT,
         ),
@@ -97,6 +112,8 @@ class PostgreSQL(Server):
     )
 
     def in_transaction(self, connection: Any) -> bool:
+        if hasattr(connection, "is_in_transaction"):  # asyncpg, under run_sync()
+            return bool(connection.is_in_transaction())
         return bool(connection.info.transaction_status)
 
     def classify(self, error: Exception) -> Fault:
@@ -105,10 +122,19 @@ class PostgreSQL(Server):
             return Fault.NO_TABLE
         if state == "55P03":
             return Fault.BLOCKED
+        if state == "53100":
+            return Fault.FULL
         # The last three come from two sessions creating the table at once.
         if state in ("40P01", "40001", "23505", "42P07", "42710"):
             return Fault.DEADLOCK
-        # An error while connecting has no state, only its text.
+        # An error while connecting has no state, only the text of each attempt. After a broken TLS
+        # handshake libpq tries plaintext, whose refusal says nothing of the set-up.
+        if not state and re.search(
+            "SSL SYSCALL|SSL error: (?!.*(certificate|unknown ca))|SSL negotiation"
+            "|closed the connection|timeout expired|Connection (refused|reset)",
+            str(error),
+        ):
+            return Fault.UNREACHABLE
         refused_login = re.search(
             "authentication failed|does not exist|no such (database|user)|pg_hba.conf|no password"
             "|permission denied|not permitted to log in|certificate|invalid (connection|dsn|ssl)"
@@ -121,7 +147,8 @@ class PostgreSQL(Server):
 
 
 class SQLite(Server):
-    connect_args: ClassVar[dict[str, Any]] = {"timeout": TIMEOUT, "check_same_thread": False}
+    connect_args: ClassVar[dict[str, Any]] = {"timeout": TIMEOUT}
+    is_remote = False
     unsafe_settings = (
         ("PRAGMA synchronous", ("2", "3"), "synchronous is {}: a crash can forget a held lock"),
     )
@@ -135,6 +162,8 @@ class SQLite(Server):
             return Fault.NO_TABLE
         if "is locked" in text:
             return Fault.BLOCKED
+        if "is full" in text:
+            return Fault.FULL
         return Fault.UNREACHABLE if "disk" in text and "malformed" not in text else Fault.PERMANENT
 
 

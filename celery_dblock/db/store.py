@@ -218,8 +218,9 @@ class Store:
         return sharers
 
     def evict_lapsed(self, rows: Sequence[Row]) -> None:
-        """The write waits for a stale holder's fence, as an upsert of that row would."""
-        self.evict([row for row in rows if row.ttl and not row.taken])
+        """By an upsert, which waits for a stale holder's fence."""
+        if lapsed := [Write(row.key) for row in rows if row.ttl and not row.taken]:
+            self.upsert(lapsed, "nobody")
 
     def purge_batch(self, after: str) -> tuple[int, str | None]:
         """Returns how many rows went, and where to go on. A delete by range would deadlock."""

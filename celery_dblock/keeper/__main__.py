@@ -12,6 +12,7 @@ import threading
 from contextlib import suppress
 from math import inf
 from time import monotonic, sleep
+from typing import TextIO
 
 from ..db.database import Database
 from ..db.records import TIMEOUT
@@ -26,8 +27,9 @@ _IDLE_TICK = 0.05  # the longest that a new holder goes unwatched
 class _Outbox(logging.Handler):
     """Writes to the worker from a thread, so that one which does not read holds up nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, pipe: TextIO) -> None:
         super().__init__()
+        self._pipe = pipe
         self._messages: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.send = self._messages.put
         threading.Thread(target=self._write, daemon=True).start()
@@ -38,7 +40,7 @@ class _Outbox(logging.Handler):
     def _write(self) -> None:
         with suppress(OSError):
             while True:
-                print(json.dumps(self._messages.get()), flush=True)
+                print(json.dumps(self._messages.get()), file=self._pipe, flush=True)
 
 
 def main() -> None:
@@ -46,9 +48,17 @@ def main() -> None:
     for ignored in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(ignored, signal.SIG_IGN)
     threading.excepthook = _die
-    orders: Orders = pickle.load(sys.stdin.buffer)
-    database = Database(orders.url, orders.table, orders.create_table, orders.engine_options)
-    outbox = _Outbox()
+    # The user's connection code runs here too, and what it prints must not reach the pipe.
+    pipe = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        orders: Orders = pickle.load(sys.stdin.buffer)
+        database = _database(orders)
+    except Exception as error:
+        problem = f"it cannot load dblock_engine_options: {type(error).__name__}: {error}"
+        print(json.dumps([logging.CRITICAL, problem]), file=pipe, flush=True)
+        os._exit(1)
+    outbox = _Outbox(pipe)
     logging.getLogger("celery_dblock").addHandler(outbox)
     keeper = Keeper(database, orders.worker_pid, orders.address.owner_prefix, outbox.send)
     if orders.is_replacement:
@@ -60,6 +70,14 @@ def main() -> None:
     while keeper.manager.releases and monotonic() < give_up_at:
         sleep(0.01)
     os._exit(0)  # no waiting for threads that hang on a database which is gone
+
+
+def _database(orders: Orders) -> Database:
+    database = Database(orders.url, orders.table, orders.create_table, orders.engine_options)
+    database.expect_ttl(orders.ttl)
+    if orders.is_replacement:  # a lock table that is missing by now was dropped
+        database.presence[database.table].found(monotonic(), orders.ttl)
+    return database
 
 
 def _watch(keeper: Keeper, server: Server, worker_pid: int) -> None:

@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from ..db.records import TIMEOUT
 from ..errors import ConfigurationError
+from ..values import DEFAULT_TTL
 from .wire import HOST, Address
 
 logger = logging.getLogger("celery_dblock")
@@ -38,6 +39,7 @@ class Orders(NamedTuple):
     address: Address
     listener_fd: int
     worker_pid: int
+    ttl: float
     is_replacement: bool = False
 
 
@@ -49,6 +51,7 @@ class Supervisor:
         create_table: bool,
         engine_options: Mapping[str, Any],
         on_relay: Callable[[Any], None],
+        ttl: float = DEFAULT_TTL,
     ) -> None:
         self._on_relay = on_relay
         try:
@@ -65,7 +68,7 @@ class Supervisor:
         )
         self._orders = Orders(
             *(url, table, create_table, engine_options),
-            *(self.address, self._listener.fileno(), os.getpid()),
+            *(self.address, self._listener.fileno(), os.getpid(), ttl),
         )
         self._stopping = False
         # A pool child forked in mid-spawn would keep the keeper's end of the pipes open.
@@ -76,10 +79,13 @@ class Supervisor:
             after_in_child=self._spawning.release,
         )
         self._spawn()
-        if not self._output.readline():
-            raise ConfigurationError("the lock keeper's process did not start; see its error above")
+        level, message = json.loads(self._output.readline() or '[50, "see its error above"]')
+        if level == logging.CRITICAL:
+            self._listener.close()
+            self._process.communicate()
+            raise ConfigurationError(f"the lock keeper's process did not start: {message}")
         self._orders = self._orders._replace(is_replacement=True)
-        atexit.register(self._stop)
+        atexit.register(self.stop)
         threading.Thread(target=self._supervise, name="dblock-supervisor", daemon=True).start()
 
     def retire(self) -> None:
@@ -90,7 +96,9 @@ class Supervisor:
 
     def _spawn(self) -> None:
         # The project's folder goes last, where a file such as email.py shadows nothing.
-        path = sorted(map(str, sys.path), key=lambda entry: os.path.abspath(entry) == os.getcwd())
+        # Celery has it on the path only while it imports the app.
+        path = [str(entry) for entry in sys.path if os.path.abspath(entry) != os.getcwd()]
+        path.append(os.getcwd())
         with self._spawning:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCHER, "celery_dblock.keeper", *path],
@@ -137,7 +145,7 @@ class Supervisor:
         except Exception:
             logger.exception("Cannot handle the lock keeper's message %r", line)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         """Wait for the last releases: in a container, the keeper dies with the worker."""
         if os.getpid() == self._orders.worker_pid:
             self._stopping = True

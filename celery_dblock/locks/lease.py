@@ -6,6 +6,7 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from ..db.fence import fence, require_blocking
 from ..db.records import RENEW_AFTER, Grant, Lock
 from ..errors import LeaseLost
 from .manager import LeaseManager
@@ -120,12 +121,15 @@ class Lease:
         Otherwise the transaction is rolled back and ``LeaseLost`` raised. Call it just before
         the commit: until then, the lease cannot be renewed.
         """
+        require_blocking(connection_or_session)
         hold, grant = self._hold, self._hold.grant
         grant.release_alone = True
         held = not hold.released and not hold.lost
         overdue = monotonic() > grant.renewed_at + 2 * grant.ttl * RENEW_AFTER
         if held and overdue and grant.renew and grant.pid == os.getpid():
             hold.manager.renew_now(grant)  # fences in quick succession leave renewals no gap
-        if not held or not hold.database.fence(connection_or_session, grant):
+        call = hold.manager.call if grant.pid == os.getpid() else None
+        row_keys = list(grant.tokens)
+        if not held or not fence(hold.database, connection_or_session, row_keys, grant.owner, call):
             connection_or_session.rollback()
             raise hold.error()

@@ -17,7 +17,7 @@ from ..background import Background
 from ..db import keys
 from ..db.records import Grant, LockRequest
 from ..db.store import PURGE_BATCH, Store
-from ..errors import DBLockError
+from ..errors import DBLockError, TableFull
 from .releases import ReleaseQueue
 from .renewal import Renewer
 from .upsert import Outcome, Upserter
@@ -102,6 +102,8 @@ class LocalManager:
         for outcome in outcomes:
             if isinstance(outcome, Grant):
                 self._keep(outcome)
+            elif isinstance(outcome, TableFull):
+                self._count_rows(2 * PURGE_BATCH)  # nothing succeeds until a sweep makes room
         return outcomes
 
     def transfer(self, reservation: Reservation, request: LockRequest) -> Grant | None:
@@ -161,6 +163,7 @@ class LocalManager:
     def _keep(self, grant: Grant) -> Grant:
         grant.thread = threading.current_thread()
         if grant.renew:
+            self.store.connections.database.expect_ttl(grant.ttl)
             self.renewer.add(grant)
         self._count_rows(len(grant.tokens))
         return grant

@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, Any] = {
     "dblock_purge_every": 300,
     "dblock_unique_ttl": 600,
 }
+# Settings that every app in this process takes instead of its own. The pytest fixture sets them.
+forced: dict[str, Any] = {}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
@@ -41,13 +43,19 @@ class Settings:
     @classmethod
     def read(cls, conf: Any, **overrides: Any) -> "Settings":
         url, ttl, table, create_table, engine_options, purge_every, unique_ttl = (
-            overrides.get(name) or conf.get(name, default) for name, default in _DEFAULTS.items()
+            overrides.get(name) or setting(conf, name) for name in _DEFAULTS
         )
         if not url:
             raise ConfigurationError(
                 "dblock_url is not set. Point it at a database that all workers share: "
                 "app.conf.dblock_url = 'mysql://user:password@host/database' "
                 "(CELERY_DBLOCK_URL in Django's settings)"
+            )
+        if hasattr(url, "dialect"):
+            raise ConfigurationError(
+                "dblock_url must be a URL: an Engine's connect_args and listeners cannot reach "
+                "the lock keeper's process. Give its URL, and put its options in "
+                "dblock_engine_options, where connect_args['password'] may be a function"
             )
         if not isinstance(engine_options, Mapping | None):
             raise ConfigurationError("dblock_engine_options must be a dict")
@@ -61,6 +69,12 @@ class Settings:
             seconds("dblock_purge_every", purge_every) if purges else None,
             seconds("dblock_unique_ttl", unique_ttl),
         )
+
+
+def setting(conf: Any, name: str) -> Any:
+    value = conf.get(name, _DEFAULTS[name])  # first, since it loads a lazy configuration
+    # Before Celery 5.7, Django's CELERY_DBLOCK_URL hides an assignment to app.conf.dblock_url.
+    return forced.get(name, getattr(conf, "changes", {}).get(name, value))
 
 
 def reject_misspelled(conf: Any) -> None:

@@ -18,6 +18,7 @@ from .interrupt import install_signal_handler
 from .run import track_start_after_lock
 from .settings import KEEPER_SETTING, reject_misspelled
 from .spec import is_locked, spec_of
+from .startup import check_database
 from .subprocesses import run_one_at_a_time, track_subprocesses
 
 
@@ -43,6 +44,7 @@ def _prepare(worker: Any) -> None:
             )
     elif os.name == "posix" and not acquirer.keeper:
         _start_keeper(worker, acquirer)
+    check_database(acquirer.manager)
     from .consumer import WaitingStep  # only workers need Celery's bootsteps
 
     app.steps["consumer"].add(WaitingStep)
@@ -79,6 +81,7 @@ def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
         settings.create_table,
         settings.engine_options,
         on_relay=events.receive,
+        ttl=settings.ttl,
     )
     worker.app.conf[KEEPER_SETTING] = supervisor.address
     acquirer.use_keeper(supervisor.address)

@@ -6,13 +6,14 @@ import pytest
 from sqlalchemy import create_engine, make_url
 
 from celery_dblock import ConfigurationError, Locker, StoreUnavailable
+from tests.support.databases import REMOTE
 from tests.support.processes import free_port
 from tests.support.proxy import Proxy
 from tests.support.servers import PASSWORD
 from tests.support.waiting import stays_true, wait_until
 
 
-@pytest.fixture(params=["mysql", pytest.param("mariadb", marks=pytest.mark.debian), "postgresql"])
+@pytest.fixture(params=REMOTE)
 def database(request):
     return request.getfixturevalue(request.param)
 

@@ -1,3 +1,4 @@
+import os
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,11 +6,14 @@ import pytest
 import trustme
 from alembic import command
 from alembic.config import Config
+from click.testing import CliRunner
 from sqlalchemy import create_engine, make_url, text
 
-from celery_dblock import ConfigurationError, Locker
-from tests.support.servers import MySQL, PgBouncer
-from tests.support.waiting import stays_true
+from celery_dblock import ConfigurationError, Locker, StoreUnavailable
+from celery_dblock.cli import dblock
+from tests.support.proxy import Proxy
+from tests.support.servers import MySQL, PgBouncer, PostgreSQL
+from tests.support.waiting import stays_true, wait_until
 
 ALEMBIC_ENV = """
 from alembic import context
@@ -86,3 +90,50 @@ def test_pgbouncer_in_transaction_mode(deploy, postgresql, driver):
             with create_engine(url).begin() as connection:
                 lease.fence(connection)
                 assert connection.scalar(text("SHOW lock_timeout")) == "0"  # nothing leaked
+
+
+def check(url):
+    return CliRunner().invoke(dblock, ["--url", url, "check"], catch_exceptions=False)
+
+
+def test_a_server_with_innodb_read_only_is_read_only():
+    with MySQL() as mysql:
+        url = mysql.new_database()
+        assert Locker(url).try_acquire("a", ttl=600, renew=False)
+        mysql.admin("SHUTDOWN")
+        wait_until(lambda: mysql.process.exit_code() is not None)
+        mysql.arguments = ["--innodb-read-only"]
+        mysql.start()
+        with pytest.raises(StoreUnavailable, match="read-only"):
+            Locker(url).locks()
+        with pytest.raises(StoreUnavailable, match=r"(?i)read.only"):
+            Locker(url).try_acquire("b")
+        assert "innodb_read_only is ON" in check(url).output
+
+
+def test_check_warns_where_rows_cannot_be_locked(mysql):
+    Locker(url := mysql.new_database()).locks()
+    mysql.admin(f"ALTER TABLE {make_url(url).database}.celery_dblock ENGINE = MyISAM")
+    output = check(url).output
+    assert "fence() does not hold" in output
+    assert "SKIP LOCKED does not hold" in output
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_one_broken_tls_handshake_is_a_passing_fault(driver):
+    """libpq then tries plaintext, which this server refuses as if the set-up were wrong."""
+    server = PostgreSQL("-cssl=on", "-cssl_cert_file=../tls.pem", "-cssl_key_file=../tls.pem")
+    issued = trustme.CA().issue_cert("127.0.0.1")
+    issued.private_key_and_cert_chain_pem.write_to_path(pem := server.home / "tls.pem")
+    (rules := server.home / "hba").write_text(
+        "local all all trust\nhostssl all all 127.0.0.1/32 scram-sha-256\n"
+    )
+    pem.chmod(0o600)
+    os.chown(pem, server.home.stat().st_uid, -1)
+    server.arguments += (f"-chba_file={rules}",)
+    with server, Proxy(server.new_database().replace("psycopg", driver)) as proxy:
+        locker = Locker(proxy.url)
+        proxy.lose_reply_to(b"\x16\x03\x01")  # the start of a TLS ClientHello
+        with pytest.raises(StoreUnavailable, match=r"pg_hba\.conf"):
+            locker.locks()
+        assert locker.try_acquire("a")

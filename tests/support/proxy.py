@@ -22,7 +22,8 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         url = url.set(port=self._listener.getsockname()[1])
         if url.get_backend_name() == "mysql":  # so that statements can be recognised
-            url = url.update_query_dict({"ssl_disabled": "true"})
+            is_c = url.get_driver_name() == "mysqldb"
+            url = url.update_query_string("ssl_mode=DISABLED" if is_c else "ssl_disabled=true")
         self.url = url.render_as_string(hide_password=False)
         threading.Thread(target=self._accept, daemon=True).start()
 

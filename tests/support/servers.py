@@ -78,6 +78,8 @@ class Server:
 
 
 class MySQL(Server):
+    driver = "pymysql"
+
     def prepare(self):
         self.run(program("mysqld"), *self._basics(), "--initialize-insecure")
 
@@ -108,7 +110,7 @@ class MySQL(Server):
             f"CREATE USER {name} IDENTIFIED BY '{PASSWORD}'",
             f"GRANT {rights} ON {name}.* TO {name}",
         )
-        return f"mysql+pymysql://{name}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+        return f"mysql+{self.driver}://{name}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
 
     def status(self, name):
         return int(self.admin(f"SHOW GLOBAL STATUS LIKE '{name}'")[0][1])

@@ -29,7 +29,7 @@ def address(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     supervisor = Supervisor(f"sqlite:///{tmp_path}/locks.db", "locks", True, {}, on_relay=print)
     yield supervisor.address
-    supervisor._stop()
+    supervisor.stop()
 
 
 def test_the_keeper_starts_beside_a_file_named_like_a_standard_module(address):

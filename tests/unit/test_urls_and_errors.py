@@ -51,7 +51,8 @@ def test_a_pasted_url_is_understood(pasted, driver, password):
         (None, "must be text"),
     ],
 )
-def test_a_wrong_url_gets_the_right_form_and_keeps_its_password(pasted, advice):
+def test_a_wrong_url_gets_the_right_form_and_keeps_its_password(pasted, advice, monkeypatch):
+    monkeypatch.setitem(sys.modules, "MySQLdb", None)
     with pytest.raises(ConfigurationError, match=advice) as caught:
         Locker(pasted)
     assert "hunter2" not in str(caught.value)
