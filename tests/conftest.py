@@ -17,7 +17,8 @@ from celery_dblock import Locker
 from celery_dblock.locks import manager
 from tests.support import servers
 from tests.support.databases import REMOTE
-from tests.support.deployment import Deployment
+from tests.support.deployment import BROKER_SETTINGS, Deployment
+from tests.support.waiting import wait_until
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,6 +39,14 @@ _postgresql = _server_fixture(servers.PostgreSQL, "postgresql")
 _sqlite = _server_fixture(servers.SQLite, "sqlite")
 _rabbitmq = _server_fixture(servers.RabbitMQ, "rabbitmq")
 _redis = _server_fixture(servers.Redis, "redis")
+_moto = _server_fixture(servers.SQS, "moto")
+
+
+@pytest.fixture
+def sqs(moto, monkeypatch):
+    for name, value in moto.CLIENT_ENV.items():
+        monkeypatch.setenv(name, value)
+    return moto
 
 
 @pytest.fixture(scope="session")
@@ -96,10 +105,16 @@ class LocalSetup(CeleryTestSetup):
     def task(self, name):
         return self.app.tasks[name]
 
-    def restore_unacknowledged(self):
-        done = self.journal.count("restored")
-        self.task("restores").delay()
-        return self.journal.wait("restored", done + 1)
+    def until_waiting(self, count, timeout=60):
+        """The waiters' ids in order, once there are so many."""
+        wait_until(lambda: len(self.locker.waiters()) == count, timeout, f"{count} waiter(s)")
+        return [waiter.task_id for waiter in self.locker.waiters()]
+
+    def started(self, **wanted):
+        return [event.id for event in self.journal.events("start", **wanted)]
+
+    def logs(self):
+        return "".join(worker.logs() for worker in self.workers)
 
 
 @pytest.fixture
@@ -110,6 +125,8 @@ def deploy(request, tmp_path, redis):
     with ExitStack() as stack:
 
         def deploy(lock=None, *, task=None, tasks=None, url=None, broker="redis", **options):
+            conf = BROKER_SETTINGS.get(broker, {}) | options.pop("conf", {})
+            broker = "rabbitmq" if broker == "quorum" else broker
             server = request.getfixturevalue(broker) if isinstance(broker, str) else broker
             deployment = Deployment(
                 tmp_path,
@@ -117,7 +134,7 @@ def deploy(request, tmp_path, redis):
                 server.url,
                 options.pop("backend", redis.url),
                 tasks=tasks or {"job": {"lock": lock or {}, **(task or {})}},
-                conf=options.pop("conf", {}),
+                conf=conf,
                 builder=options.pop("builder", "tests.support.jobs:build"),
             )
             deployments.append(stack.enter_context(deployment))

@@ -7,13 +7,12 @@ import pytest
 from celery.exceptions import WorkerLostError
 from redis import Redis
 
+from tests.support import servers
+from tests.support.deployment import BROKER_SETTINGS
+from tests.support.proxy import Proxy
 from tests.support.waiting import stays_true, wait_until
 
 QUEUE = {"on_conflict": "queue"}
-
-
-def has_waited(setup, result):
-    return any(f"[{result.id}] ignored" in worker.logs() for worker in setup.workers)
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
@@ -40,21 +39,71 @@ def test_a_kill_loses_no_waiter_even_as_it_looks_at_its_lock(deploy, broker, vic
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
-def test_killing_a_worker_loses_no_sleeping_waiter(deploy, broker):
-    setup = deploy(
-        QUEUE, broker=broker, conf={"broker_transport_options": {"visibility_timeout": 0.1}}
-    )
-    lease = setup.locker.try_acquire("job:k")
-    waiters = [setup.job.delay() for _ in range(30)]
-    wait_until(lambda: has_waited(setup, waiters[-1]))
-    setup.workers[0].destroy()
-    lease.release()
+def test_a_killed_workers_waiters_start_as_soon_as_the_lock_is_free(deploy, broker):
+    setup = deploy(QUEUE, broker=broker)
+    with setup.locker.hold("job:k"):
+        waiters = [setup.job.delay() for _ in range(40)]
+        order = setup.until_waiting(40)
+        setup.workers[0].destroy()
+        setup.start()
+    freed_at = time.monotonic()
+    assert [waiter.get(60) for waiter in waiters] == ["k"] * 40
+    assert setup.journal.wait("start").at - freed_at < 2
+    assert setup.started() == order
+
+
+@pytest.mark.parametrize("kind", [servers.Redis, servers.RabbitMQ])
+def test_a_broker_that_is_killed_loses_no_waiter(deploy, kind):
+    conf = BROKER_SETTINGS["quorum"] if kind is servers.RabbitMQ else {}
+    with kind() as broker:
+        setup = deploy(QUEUE, broker=broker, conf=conf)
+        with setup.locker.hold("job:k"):
+            waiters = [setup.job.delay() for _ in range(40)]
+            order = setup.until_waiting(40)
+            broker.kill()
+        broker.start()
+        assert [waiter.get(120) for waiter in waiters] == ["k"] * 40
+        assert stays_true(lambda: setup.started() == order, 2)
+
+
+@pytest.mark.parametrize("acks_late", [False, True])
+def test_a_waiter_that_is_killed_in_its_body_runs_again_only_with_acks_late(deploy, acks_late):
+    setup = deploy({**QUEUE, "ttl": 5}, task={"acks_late": acks_late})
+    with setup.locker.hold("job:k"):
+        first = setup.job.delay(gate="gate")
+        setup.until_waiting(1)
+        last = setup.job.delay()
+        setup.until_waiting(2)
+    setup.journal.wait("start")
+    assert setup.until_waiting(1) == [last.id]
+    setup.workers[0].signal_main(signal.SIGKILL)
+    for child in setup.workers[0].pool_children():
+        child.kill()
+    setup.journal.open_gate()
     setup.start()
-    if broker == "redis":  # the worker may have been fetching one of them
-        setup.journal.wait("end", 29)
-        wait_until(lambda: setup.restore_unacknowledged() and setup.journal.count("end") > 29)
-    assert [waiter.get(60) for waiter in waiters] == ["k"] * 30
-    assert len(setup.journal.events("start")) == 30
+    assert last.get(30) == "k"
+    assert setup.started() == [first.id] * (1 + acks_late) + [last.id]
+
+
+@pytest.mark.parametrize("ending", ["warm", "cold", "killed", "disconnected"])
+def test_a_waiter_that_was_fetched_but_never_started_goes_back(deploy, redis, ending):
+    with Proxy(redis.url) as proxy:
+        conf = {"broker_url": proxy.url}
+        setup = deploy(QUEUE, task={"rate_limit": "1/h"}, conf=conf, backend=None)
+        (worker,) = setup.workers
+        with setup.locker.hold("job:k"):
+            setup.job.delay()  # which uses the only token
+            setup.until_waiting(1)
+        (reserved,) = wait_until(setup.locker.locks)
+        if ending == "disconnected":
+            proxy.reset_connections()
+            wait_until(lambda: reserved not in setup.locker.locks())
+        signals = {"cold": signal.SIGQUIT, "killed": signal.SIGKILL}
+        worker.signal_main(signals.get(ending, signal.SIGTERM))
+        wait_until(lambda: worker.exit_code() is not None)
+        setup.start()
+        setup.journal.wait("end", timeout=10)
+        assert stays_true(lambda: len(setup.started()) == 1, 1)
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])

@@ -18,6 +18,21 @@ from .waiting import wait_until
 # It talks to Redis from inside the garbage collector, which can deadlock this process.
 del AsyncResult.__del__
 
+BROKER_SETTINGS = {
+    "quorum": {
+        "task_default_queue_type": "quorum",
+        "broker_transport_options": {"confirm_publish": True},
+    },
+    "sqs": {
+        "broker_transport_options": {
+            "is_secure": False,
+            "polling_interval": 0.05,
+            "wait_time_seconds": 1,
+        },
+        "worker_enable_remote_control": False,
+    },
+}
+
 
 class Worker(Process):
     """Shaped like the containers that pytest-celery's nodes wrap."""
@@ -65,7 +80,7 @@ class Deployment:
             worker.destroy()
         self.app.close()
 
-    def celery(self, *arguments, conf=None, env=None, kind=Process):
+    def celery(self, *arguments, conf=None, env=None, kind=Process, root=ROOT):
         plan = {**self.plan, "conf": {**self.plan["conf"], **(conf or {})}}
         process = kind(
             [
@@ -76,7 +91,7 @@ class Deployment:
             ],
             self.folder / f"process{next(self._numbers)}.log",
             {"PLAN": json.dumps(plan), "C_FORCE_ROOT": "1", **(env or {})},
-            cwd=ROOT,
+            cwd=root,
         )
         self.workers.append(process)
         return process

@@ -22,6 +22,8 @@ def build(plan):
         lease = current_lease()
         priority = (self.request.delivery_info or {}).get("priority")
         seen = {"retries": self.request.retries, "argsrepr": self.request.get("argsrepr")}
+        seen |= {"n": previous if isinstance(previous, int) else None}
+        seen |= {name: self.request.get(name) for name in ("stamps", "traceparent", "compression")}
         journal.write("start", token=lease.token, priority=priority, **seen, **about)
         journal.write("clock", wall_clock=time.time())
         try:
@@ -66,12 +68,10 @@ def build(plan):
     def pauses(tag):
         get_locker(app).try_acquire(tag, ttl=600, renew=False)
 
-    @app.task(name="restores", shared=False)
-    def restores():
-        """What a worker on Redis does of itself every 100 s."""
-        with app.connection_for_write() as connection:
-            connection.default_channel.qos.restore_visible(num=None, interval=1)
-        journal.write("restored")
+    @app.task(name="naps", shared=False)
+    def naps(seconds):
+        journal.write("nap")
+        time.sleep(seconds)
 
     @app.task(name="holds", shared=False)
     def holds(tag, gate):

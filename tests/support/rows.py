@@ -1,11 +1,13 @@
-"""Fills a lock table much faster than takes would."""
+"""Fills the tables much faster than workers would."""
 
 import time
 
 from sqlalchemy import create_engine, insert
 
-from celery_dblock import metadata
-from celery_dblock.db import keys
+from celery_dblock import Locker, metadata
+from celery_dblock.db import keys, waiters
+from celery_dblock.db.store import batches
+from celery_dblock.locks.tags import locks_on
 
 
 def fill(url, count, live=False, prefix="old"):
@@ -24,3 +26,17 @@ def fill(url, count, live=False, prefix="old"):
         with engine.begin() as connection:
             connection.execute(insert(metadata.tables["celery_dblock"]), rows)
     engine.dispose()
+
+
+def new_waiter(task_id, tags=("a",), **details):
+    usual = {"policy": "queue", "kind": "queue", "broker": "broker", "queue": "celery"}
+    usual |= {"task_name": "job", "stamps": (), "priority": 0, "sent_at": time.monotonic_ns()}
+    usual |= {"due_in": 0, "ends_in": None, "message": b"{}"}
+    attempt = keys.digest(task_id)
+    return waiters.NewWaiter(attempt, locks_on(list(tags)), task_id=task_id, **usual | details)
+
+
+def fill_waiters(url, count, tags=1):
+    call = Locker(url)._acquirer.manager.call
+    for numbers in batches(range(count), 500):
+        call(waiters.add, [new_waiter(str(number), [f"tag {number % tags}"]) for number in numbers])

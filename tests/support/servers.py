@@ -6,9 +6,11 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import ClassVar
 from uuid import uuid4
 
 import psycopg
@@ -209,6 +211,23 @@ class Redis(Server):
     def flush(self):
         with redis.Redis.from_url(self.url) as client:
             client.flushall()
+
+
+class SQS(Server):
+    """moto's stand-in. Clients need ``CLIENT_ENV``, or boto would look elsewhere for keys."""
+
+    CLIENT_ENV: ClassVar = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+    env = CLIENT_ENV
+
+    @property
+    def url(self):
+        return f"sqs://key:secret@127.0.0.1:{self.port}"
+
+    def command(self):
+        return Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", self.port
+
+    def ping(self):
+        socket.create_connection(("127.0.0.1", self.port)).close()
 
 
 class RabbitMQ(Server):

@@ -1,11 +1,15 @@
 """A message that waits comes back as itself, and runs neither twice nor never."""
 
+import subprocess
+import sys
 from fractions import Fraction
 
 import pytest
 from celery import Task
+from celery.exceptions import TaskRevokedError
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
+from sqlalchemy import create_engine, text
 
 from celery_dblock import LockHeld
 from tests.support import jobs
@@ -15,14 +19,105 @@ from tests.support.waiting import stays_true, wait_until
 QUEUE = {"on_conflict": "queue"}
 
 
-def test_a_requeue_keeps_the_serializer_and_hides_what_the_sender_hid(deploy):
-    setup = deploy(QUEUE, conf={"accept_content": ["json", "pickle"]})
-    lease = setup.locker.try_acquire("job:k")
-    waiter = setup.job.apply_async([Fraction(1, 3)], serializer="pickle", argsrepr="(hidden)")
-    setup.worker.assert_log_exists("ignored")
-    lease.release()
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+@pytest.mark.parametrize("ordered", [False, True], ids=["stored by a worker", "by its sender"])
+def test_a_waiter_keeps_all_that_it_was_sent_with(deploy, broker, ordered):
+    conf = {"accept_content": ["json", "pickle"]}
+    setup = deploy({**QUEUE, "ordered": ordered}, conf=conf, broker=broker)
+    with setup.locker.hold("job:k"):
+        job = setup.job.s(Fraction(1, 3))
+        job.stamp(customer="ann")
+        options = {"serializer": "pickle", "compression": "gzip", "argsrepr": "(hidden)"}
+        waiter = job.apply_async(headers={"traceparent": "00-ab-cd-01"}, **options)
+        assert setup.until_waiting(1) == [waiter.id]
     assert waiter.get(20) == "k"
-    assert setup.journal.wait("start").argsrepr == "(hidden)"
+    start = setup.journal.wait("start")
+    assert (start.argsrepr, start.traceparent) == ("(hidden)", "00-ab-cd-01")
+    assert (start.compression, start.stamps) == ("application/x-gzip", {"customer": "ann"})
+
+
+def test_a_waiter_of_the_first_message_protocol_runs(deploy):
+    setup = deploy(QUEUE, conf={"task_protocol": 1})
+    with setup.locker.hold("job:k"):
+        waiter = setup.job.delay()
+        setup.until_waiting(1)
+    assert waiter.get(20) == "k"
+
+
+def test_arguments_are_stored_but_never_shown_and_go_with_the_run(deploy):
+    setup = deploy(QUEUE)
+    engine = create_engine(setup.plan["conf"]["dblock_url"], isolation_level="AUTOCOMMIT")
+    with setup.locker.hold("job:k"), engine.connect() as connection:
+        waiter = setup.job.delay("hunter3" * 150_000)
+        setup.until_waiting(1)
+        assert b"hunter3" in connection.scalar(text("SELECT message FROM celery_dblock_waiters"))
+        assert "hunter3" not in repr(setup.locker.waiters())
+    assert waiter.get(20) == "k"
+    with engine.connect() as connection:
+        wait_until(
+            lambda: not connection.scalar(text("SELECT COUNT(*) FROM celery_dblock_waiters"))
+        )
+    assert "hunter3" not in setup.logs()
+
+
+def test_a_stored_message_is_decoded_only_under_accept_content(deploy):
+    setup = deploy(QUEUE, workers=0)
+    setup.start(conf={"accept_content": ["json", "pickle"]})
+    with setup.locker.hold("job:k"):
+        waiter = setup.job.apply_async(["hunter3"], serializer="pickle")
+        setup.until_waiting(1)
+        setup.workers[0].destroy()
+    strict = setup.start()
+    with pytest.raises(TaskRevokedError, match="undecodable"):
+        waiter.get(20)
+    assert not setup.started()
+    assert "ContentDisallowed" in strict.logs()
+    assert "hunter3" not in strict.logs()
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_message_that_is_too_large_to_store_waits_in_the_broker(deploy, broker):
+    setup = deploy(QUEUE, broker=broker)
+    with setup.locker.hold("job:k"):
+        waiter = setup.job.delay("x" * 5 * 2**20)
+        setup.worker.assert_log_exists("a waiter may have 4,194,304 bytes")
+        setup.journal.wait("arrived", 2)
+    assert waiter.get(60) == "k"
+    assert len(setup.started()) == 1
+
+
+def test_a_requeue_is_not_lost_when_rabbitmq_refuses_its_delay_queue(deploy):
+    setup = deploy(QUEUE, broker="rabbitmq")
+    with setup.app.connection() as connection:
+        for milliseconds in (250, 500):  # with other arguments
+            name = f"{setup.app.conf.task_default_queue}.dblock-delay.{milliseconds}ms"
+            Queue(name).declare(channel=connection.default_channel)
+    with setup.locker.hold("job:k"):
+        waiter = setup.job.delay("x" * 5 * 2**20)
+        setup.worker.assert_log_exists("the broker refuses a queue")
+    assert waiter.get(30) == "k"
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_waiters_that_share_an_id_each_run(deploy, broker):
+    setup = deploy(QUEUE, broker=broker, backend=None)
+    stranger = (
+        "import sys, celery; app = celery.Celery(broker=sys.argv[1]); "
+        "app.send_task('job', queue=sys.argv[2], task_id='same')"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        stranger,
+        setup.app.conf.broker_url,
+        setup.app.conf.task_default_queue,
+    ]
+    with setup.locker.hold("job:k"):
+        for _ in range(2):
+            setup.job.apply_async(task_id="same")
+            subprocess.run(command, check=True)  # without this package, so without its header
+        setup.until_waiting(4)
+    setup.journal.wait("end", 4)
 
 
 @pytest.mark.skipif(not hasattr(Task, "acks_on_timeout"), reason="this Celery does not redeliver")

@@ -2,15 +2,11 @@ import time
 
 import pytest
 from celery import chord
-from celery.exceptions import TaskRevokedError
 
-from tests.support.waiting import wait_until
+from tests.support.proxy import Proxy
+from tests.support.waiting import stays_true, wait_until
 
 QUEUE = {"on_conflict": "queue"}
-
-
-def has_waited(setup, result):
-    return any(f"[{result.id}] ignored" in worker.logs() for worker in setup.workers)
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
@@ -20,7 +16,7 @@ def test_a_chord_of_a_hundred_completes_one_at_a_time_in_few_messages(deploy, br
     assert everything.delay().get(120) == ["k"] * 100
     assert setup.journal.most_at_once() == 1
     assert {event.retries for event in setup.journal.events("start")} == {0}
-    assert sum(worker.logs().count("] received") for worker in setup.workers) <= 25 * 100
+    assert setup.journal.count("arrived") <= 2 * 100
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
@@ -43,39 +39,154 @@ def test_a_burst_of_short_tasks_does_not_fill_the_slots_that_another_tag_needs(d
     assert setup.journal.count("end") < 100
 
 
-def test_short_tasks_behind_a_long_one_follow_it_closely(deploy):
-    setup = deploy(QUEUE)
-    setup.job.delay(seconds=11)
-    setup.journal.wait("start")
-    for _ in range(4):
-        setup.job.delay()
-    assert setup.journal.wait("end", 5, timeout=60).at - setup.journal.wait("end").at < 6
-
-
 def test_a_waiter_is_not_starved_by_newcomers(deploy):
     setup = deploy(QUEUE, workers=2)
     setup.job.delay(seconds=2)
     setup.journal.wait("start")
     waiter = setup.job.delay()
-    wait_until(lambda: has_waited(setup, waiter))
+    setup.until_waiting(1)
     for _ in range(600):  # twice as fast as they can run
         setup.job.delay(seconds=0.1)
         if waiter.ready():
             break
         time.sleep(0.05)
     assert waiter.state == "SUCCESS"
-    assert waiter.id in [event.id for event in setup.journal.events("start")[:4]]
+    assert setup.started()[1] == waiter.id
 
 
-def test_expires_and_revoke_apply_to_waiters_and_the_line_moves_on(deploy):
-    setup = deploy(QUEUE)
-    lease = setup.locker.try_acquire("job:k")
-    expiring, revoked, last = (setup.job.apply_async(expires=t) for t in (2, None, None))
-    wait_until(lambda: has_waited(setup, revoked))
-    revoked.revoke()
-    for result in (expiring, revoked):
-        with pytest.raises(TaskRevokedError):
-            result.get(20)
+@pytest.mark.parametrize(
+    ("pool", "broker"),
+    [
+        *((pool, "redis") for pool in ("prefork", "threads", "solo", "gevent", "eventlet")),
+        *(("prefork", broker) for broker in ("rabbitmq", "quorum", "sqs")),
+        ("gevent", "rabbitmq"),
+    ],
+)
+def test_waiters_run_once_in_order_after_one_empty_run(deploy, pool, broker):
+    setup = deploy(QUEUE, workers=2, pool=pool, broker=broker)
+    with setup.locker.hold("job:k"):
+        results = [setup.job.delay() for _ in range(20)]
+        order = setup.until_waiting(20)
+    results += [setup.job.delay() for _ in range(5)]
+    assert [result.get(60) for result in results] == ["k"] * 25
+    assert setup.started()[:20] == order
+    assert len(setup.started()) == 25
+    assert setup.journal.most_at_once() == 1
+    assert setup.journal.count("arrived") <= 2 * 25
+    assert setup.until_waiting(0) == []
+
+
+def test_a_burst_to_one_slot_runs_in_the_order_of_sending(deploy):
+    setup = deploy(QUEUE, concurrency=1, backend=None)
+    with setup.locker.hold("job:k"):
+        sent = [setup.job.delay().id for _ in range(200)]
+        setup.until_waiting(200)
+    setup.journal.wait("end", 200, timeout=120)
+    assert setup.started() == sent
+
+
+@pytest.mark.parametrize(
+    ("broker", "low", "high", "conf"),
+    [("redis", 9, 0, {}), ("rabbitmq", 1, 9, {"task_queue_max_priority": 9}), ("quorum", 1, 9, {})],
+)
+def test_an_urgent_task_runs_next_as_its_broker_would_rank_it(deploy, broker, low, high, conf):
+    setup = deploy(QUEUE, broker=broker, conf=conf)
+    with setup.locker.hold("job:k"):
+        for _ in range(20):
+            setup.job.apply_async(priority=low)
+        setup.until_waiting(20)
+        urgent = setup.job.apply_async(priority=high)
+        assert setup.until_waiting(21)[0] == urgent.id
+    assert setup.journal.wait("start").id == urgent.id
+
+
+@pytest.mark.parametrize("holder", ["a task", "a locker"])
+@pytest.mark.alone
+def test_short_tasks_behind_a_long_holder_follow_it_closely(deploy, holder):
+    setup = deploy(QUEUE, workers=2, backend=None)
+    lease = setup.locker.try_acquire("job:k" if holder == "a locker" else "another")
+    setup.job.delay(gate="gate")
+    for _ in range(30):
+        setup.job.delay(seconds=0.05)
+    setup.until_waiting(30 + (holder == "a locker"))
+    setup.journal.open_gate()
     lease.release()
-    assert last.get(20) == "k"
-    assert [event.id for event in setup.journal.events("start")] == [last.id]
+    freed_at = time.monotonic()
+    assert setup.journal.wait("end", 31).at - freed_at < 2.5
+
+
+def test_a_worker_sends_five_statements_a_second_at_most_however_many_wait(deploy, mysql):
+    with Proxy(mysql.new_database()) as proxy:
+        setup = deploy(QUEUE, url=proxy.url, backend=None, loglevel="WARNING")
+        setup.job.delay(gate="gate")
+        setup.journal.wait("start")
+        for _ in range(600):
+            setup.job.delay()
+        setup.until_waiting(600, timeout=120)
+        wait_until(
+            lambda: (seen := proxy.requests) and stays_true(lambda: proxy.requests < seen + 7, 1)
+        )
+        before, rows_before = proxy.requests, mysql.status("Innodb_rows_read")
+        assert stays_true(lambda: proxy.requests - before <= 50, 10)
+        assert mysql.status("Innodb_rows_read") - rows_before < 600
+
+
+def test_a_hand_over_does_not_wait_behind_the_brokers_backlog(deploy):
+    setup = deploy(QUEUE, backend=None)
+    with setup.locker.hold("job:k"):
+        for _ in range(5):
+            setup.job.delay()
+        setup.until_waiting(5)
+        for _ in range(1000):
+            setup.task("naps").delay(0.05)
+    setup.journal.wait("end", 5, timeout=60)
+    assert setup.journal.count("nap") < 400
+
+
+def test_a_worker_with_a_free_slot_goes_first(deploy):
+    setup = deploy(QUEUE, concurrency=1, backend=None, conf={"worker_prefetch_multiplier": 1})
+    with setup.locker.hold("job:k"):
+        setup.job.delay()
+        setup.until_waiting(1)
+        setup.job.delay(key="busy", gate="never")
+        busy = setup.journal.wait("start", key="busy")
+    assert stays_true(lambda: setup.held() == ["job:busy"], 2)
+    setup.start(concurrency=1)
+    assert setup.journal.wait("start", key="k").pid != busy.pid
+
+
+def test_starts_keep_to_the_rate_limit_and_a_waiter_costs_one_more_token(deploy):
+    setup = deploy(QUEUE, task={"rate_limit": "5/s"}, backend=None)
+    with setup.locker.hold("job:k"):
+        for _ in range(10):
+            setup.job.delay()
+        setup.until_waiting(10)
+    setup.journal.wait("end", 10)
+    starts = [event.at for event in setup.journal.events("start")]
+    assert starts[-1] - starts[0] > 8 * 0.2
+    assert setup.journal.count("arrived") == 20
+
+
+def test_a_waiter_does_not_show_as_running_in_the_event_stream(deploy):
+    setup = deploy(QUEUE, arguments=["-E"])
+    lease, kinds = setup.locker.try_acquire("job:k"), []
+    with setup.app.connection() as connection:
+        receiver = setup.app.events.Receiver(connection, {"*": lambda e: kinds.append(e["type"])})
+        with receiver.consumer_context(wakeup=False) as (its_connection, *_):
+            setup.job.delay()
+            setup.until_waiting(1)
+            lease.release()
+            while "task-succeeded" not in kinds:
+                its_connection.drain_events(timeout=20)
+    assert kinds == ["task-received", "task-received", "task-started", "task-succeeded"]
+
+
+def test_a_task_that_blocks_for_a_tag_is_not_stuck_behind_a_waiter_that_needs_its_slot(deploy):
+    tasks = {"job": {"lock": QUEUE, "rate_limit": "1/h"}, "blocks": {"lock": {"wait": 600}}}
+    setup = deploy(tasks=tasks)
+    with setup.locker.hold("job:k"):
+        setup.job.delay()  # which uses the only token
+        setup.until_waiting(1)
+    wait_until(setup.held)
+    assert setup.task("blocks").delay().get(20) == "k"
+    assert len(setup.locker.waiters()) == 1

@@ -8,11 +8,11 @@ from celery.exceptions import TaskRevokedError
 from kombu.exceptions import EncodeError
 from sqlalchemy import make_url
 
-from celery_dblock import LockHeld
+from celery_dblock import LockHeld, signals
 from celery_dblock.db import keys
 from tests.support import jobs
 from tests.support.processes import free_port
-from tests.support.waiting import wait_until
+from tests.support.waiting import stays_true, wait_until
 
 UNIQUE = {"unique": True}
 
@@ -100,6 +100,84 @@ def test_a_vanished_messages_reservation_lapses_and_allows_for_its_eta(deploy):
     setup.app.control.purge()
     wait_until(lambda: setup.job.delay().id != first.id)
     assert published(setup) == 1
+
+
+def test_an_absorbed_send_says_so(deploy, caplog):
+    setup, heard = deploy(UNIQUE, workers=0), []
+
+    def receive(outcome, task_id, **_):
+        heard.append((outcome, task_id))
+
+    signals.lock_refused.connect(receive)
+    with caplog.at_level("INFO", "celery_dblock"):
+        first, second = setup.job.delay(), setup.job.delay()
+    signals.lock_refused.disconnect(receive)
+    assert (first.deduplicated, second.deduplicated) == (False, True)
+    assert heard == [("deduplicated", first.id)]
+    assert caplog.text.count("is absorbed by") == 1
+    assert setup.locker.waiters() == []
+
+
+def test_a_send_that_a_purged_copy_absorbed_runs_when_the_reservation_lapses(deploy):
+    setup = deploy(UNIQUE, workers=0, conf={"dblock_unique_ttl": 5})
+    dead = setup.job.delay()
+    setup.app.control.purge()
+    absorbed = [setup.job.delay() for _ in range(3)]
+    assert {result.id for result in absorbed} == {dead.id}
+    setup.start()
+    assert absorbed[0].get(30) == "k"
+    assert stays_true(lambda: setup.started() == [dead.id], 1)
+
+
+@pytest.mark.parametrize("ending", ["return", "kill"])
+def test_a_send_that_a_running_copy_absorbed_runs_only_if_that_copy_dies(deploy, ending):
+    setup = deploy({**UNIQUE, "ttl": 3}, backend=None)
+    setup.job.delay(gate="gate")
+    pid = setup.journal.wait("start").pid
+    assert setup.job.delay().deduplicated
+    assert stays_true(lambda: len(setup.started()) == 1, 4)  # which outlasts the first lease
+    if ending == "kill":
+        psutil.Process(pid).kill()
+        setup.journal.wait("start", 2)
+    setup.journal.open_gate()
+    assert stays_true(lambda: len(setup.started()) == 1 + (ending == "kill"), 4)
+
+
+def test_a_send_right_after_a_revoke_runs(deploy):
+    setup = deploy(UNIQUE, backend=None)
+    for number in range(20):
+        setup.job.apply_async(kwargs={"key": str(number)}, countdown=2).revoke()
+        again = setup.job.apply_async(kwargs={"key": str(number)}, countdown=2)
+        assert not again.deduplicated
+    setup.journal.wait("end", 20)
+
+
+def test_a_revoke_from_elsewhere_ends_the_reservation_and_the_absorbed_send_runs(deploy):
+    setup = deploy(UNIQUE, backend=None)
+    first = setup.job.apply_async(countdown=5)
+    assert setup.job.apply_async(countdown=5).deduplicated
+    setup.app.control.broadcast("revoke", {"task_id": first.id})
+    wait_until(lambda: not reservations(setup), 3)
+    assert setup.journal.wait("start").id != first.id
+    assert stays_true(lambda: len(setup.started()) == 1, 1)
+
+
+def test_only_a_copy_that_is_due_no_later_absorbs_a_send(deploy):
+    setup = deploy(UNIQUE, workers=0)
+    tomorrow = setup.job.apply_async(countdown=86400, expires=86401)
+    soon = setup.job.apply_async(countdown=60)
+    now = setup.job.delay()
+    assert len({tomorrow.id, soon.id, now.id}) == published(setup) == 3
+    assert setup.job.apply_async(countdown=60).id == now.id
+
+
+def test_a_retry_keeps_its_tag_and_reservation_though_the_body_changed_its_arguments(deploy):
+    setup = deploy(builder="tests.support.flows:build")
+    first = setup.task("drain").delay([1, 2, 3])
+    wait_until(lambda: first.state == "RETRY")
+    assert setup.task("drain").delay([1, 2, 3]).id == first.id
+    first.get(20)
+    assert len({tuple(event.tokens) for event in setup.journal.events("start")}) == 1
 
 
 def test_no_part_of_a_canvas_is_dropped(deploy):
