@@ -5,14 +5,16 @@ from contextlib import ExitStack
 from importlib.metadata import version
 
 from . import __doc__ as summary
-from . import locker, scale, workers
+from . import locker, scale, waiting, workers
 from .bench import Bench
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(locker.take_and_release, locker.options, locker.hand_off, locker.capacity),
-        *(workers.slot_time, workers.throughput, workers.queue, workers.endurance),
+        *(workers.slot_time, workers.throughput, workers.last_release, workers.endurance),
+        *(workers.killed_child, waiting.queue, waiting.many_waiters, waiting.many_tags),
+        *(waiting.flow_control, waiting.waiters_command),
         *(scale.sending, scale.include_args, scale.command_line, scale.large_table),
     )
 }

@@ -4,14 +4,14 @@ import random
 import signal
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
 import psutil
 from sqlalchemy import make_url
 
+from tests.support import releases
 from tests.support.deployment import Deployment
-from tests.support.servers import RabbitMQ
 
 from . import contenders
 from .app import IGNORED, NAMES, OURS, UNLOCKED
@@ -21,14 +21,14 @@ SKIPPED = "celery-dblock, skipped"
 
 
 @contextmanager
-def _worker(bench, url, concurrency, results=True, pool="prefork"):
-    bench.redis.flush()
-    contenders.create_tables(url)
+def _worker(bench, url, concurrency, results=True, create_tables=True, **options):
+    if create_tables:
+        contenders.create_tables(url)
     backend = bench.redis.url if results else None
     with Deployment(
         bench.new_folder(), url, bench.redis.url, backend, "benchmarks.app:build"
     ) as setup:
-        setup.start(concurrency=concurrency, pool=pool, loglevel="WARNING")
+        setup.start(concurrency=concurrency, loglevel="WARNING", **options)
         yield setup
 
 
@@ -80,10 +80,11 @@ def slot_time(bench):
     show("Time that locking adds to a worker slot", ["", *columns], rows)
 
 
-def throughput(bench):
-    def rate(slots):
-        return len(slots) / (slots[-1].at - slots[0].began)
+def _rate(slots):
+    return len(slots) / (slots[-1].at - slots[0].began)
 
+
+def throughput(bench):
     columns = {}
     with bench.delayed(bench.mysql.new_database()) as far:
         for label, url, results in (
@@ -92,7 +93,7 @@ def throughput(bench):
             ("results stored, +1 ms", far, True),
         ):
             with _worker(bench, url, 4, results) as setup:
-                columns[label] = _rounds(setup, rate, 5, 400, [*NAMES, SKIPPED, IGNORED])
+                columns[label] = _rounds(setup, _rate, 5, 400, [*NAMES, SKIPPED, IGNORED])
     rows = [["no lock, tasks a second", *(round(rates[UNLOCKED]) for rates in columns.values())]]
     for name in [*NAMES[1:], SKIPPED, IGNORED]:
         rows.append([name, *(rates[name] / rates[UNLOCKED] for rates in columns.values())])
@@ -126,38 +127,47 @@ def endurance(bench):
     print(f"\nThe keeper, idle afterwards: {idle}% of a core")
 
 
-def queue(bench):
-    rows = []
-    with RabbitMQ() as rabbitmq, bench.delayed(bench.mysql.new_database()) as far:
-        for label, broker, url, count in (
-            *(("Redis", bench.redis, None, count) for count in (200, 2000)),
-            *(("RabbitMQ", rabbitmq, None, count) for count in (200, 2000)),
-            ("Redis, +1 ms to MySQL", bench.redis, far, 200),
-        ):
-            rows.append(
-                [
-                    label,
-                    count,
-                    *_drain_line(bench, broker, url or bench.mysql.new_database(), count),
+def last_release(bench):
+    """No-op tasks with distinct tags, on this code and on release 0.1.1."""
+    old, columns = releases.unpack(releases.FORMAT_1, bench.new_folder()), {}
+    names = [UNLOCKED, OURS, "ShedLock's protocol"]
+    for children in (4, 16):
+        for label, url in bench.near_and_far():
+            contenders.create_tables(url)
+            with ExitStack() as stack:
+                setups = [
+                    stack.enter_context(
+                        _worker(bench, url, children, create_tables=False, **options)
+                    )
+                    for options in ({}, old)
                 ]
-            )
-    columns = ["", "waiters", "lock in use", "messages a task", "another tag's task, median ms"]
-    show('on_conflict="queue", with tasks of 50 ms on two workers', columns, rows)
+                rounds = [
+                    [_rounds(setup, _rate, 1, 400, names) for setup in setups] for _ in range(5)
+                ]
+            rates = [
+                median(pair[side][name] for pair in rounds)
+                for side, name in ((0, UNLOCKED), (0, OURS), (1, OURS), (0, names[2]))
+            ]
+            columns[f"{children} children, {label}"] = [rate / rates[0] for rate in rates[1:]]
+    rows = zip([OURS, "release 0.1.1", names[2]], *columns.values(), strict=True)
+    show("Throughput of no-op tasks with results stored, over unlocked ones", ["", *columns], rows)
 
 
-def _drain_line(bench, broker, url, count):
-    tasks = {"job": {"lock": {"on_conflict": "queue"}}}
-    with Deployment(bench.new_folder(), url, broker.url, None, tasks=tasks) as setup:
-        setup.start(2)
-        job, journal, delays = setup.app.tasks["job"], setup.journal, []
-        for _ in range(count):
-            job.delay(seconds=0.05)
-        while len(journal.events("end", key="k")) < count:
-            sent_at = time.monotonic()
-            job.delay(key=(key := new_tag()))
-            time.sleep(1)
-            delays.append(journal.wait("start", key=key).at - sent_at)
-        starts, ends = journal.events("start", key="k"), journal.events("end", key="k")
-        busy = sum(end.at for end in ends) - sum(start.at for start in starts)
-        messages = sum(worker.logs().count("] received") for worker in setup.workers) - len(delays)
-    return busy / (ends[-1].at - starts[0].at), messages / count, median(delays) * 1000
+def killed_child(bench):
+    with Deployment(
+        bench.new_folder(), bench.mysql.new_database(), bench.redis.url, None, tasks={"job": {}}
+    ) as setup:
+        setup.start()
+        times = []
+        for number in range(1, 11):
+            setup.app.tasks["job"].delay(gate="never")
+            psutil.Process(setup.journal.wait("start", number).pid).kill()
+            killed_at = time.monotonic()
+            while setup.held():
+                pass
+            times.append((time.monotonic() - killed_at) * 1000)
+    show(
+        "From a child's kill to its free lock",
+        ["median, ms", "worst, ms"],
+        [[median(times), max(times)]],
+    )

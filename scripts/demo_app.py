@@ -31,3 +31,11 @@ def settle(self, order_id):
     while not (folder / "go on").exists():
         time.sleep(0.05)
     return f"order {order_id} settled by {self.request.hostname}"
+
+
+@app.task(name="ship", bind=True)
+@single_instance(tag="warehouse", on_conflict="queue")
+def ship(self, parcel):
+    with (folder / "shipped").open("a") as log:
+        print(parcel, file=log)
+    return f"parcel {parcel} shipped by {self.request.hostname}"

@@ -28,10 +28,10 @@ def expect(truth, complaint):
         sys.exit(f"FAILED: {complaint}")
 
 
-def start_worker(name, folder, cleanup):
+def start_worker(name, folder, cleanup, queue=None):
     command = [sys.executable, "-m", "celery", "-A", "scripts.demo_app", "worker", "-c", "2"]
     worker = subprocess.Popen(
-        [*command, "-n", f"{name}@demo", "-Q", name, "-l", "INFO"],
+        [*command, "-n", f"{name}@demo", "-Q", queue or name, "-l", "INFO"],
         stdout=cleanup.enter_context((folder / f"{name}.log").open("w")),
         stderr=subprocess.STDOUT,
         start_new_session=True,
@@ -62,7 +62,7 @@ def drop_table(locker):
 
 
 def show(folder, cleanup):
-    from scripts.demo_app import app, settle
+    from scripts.demo_app import app, settle, ship
 
     locker = get_locker(app)
     expect(locker.locks() == [], "the demo's table is not empty")
@@ -100,7 +100,22 @@ def show(folder, cleanup):
     (folder / "go on").touch()
     again = settle.apply_async([43], queue="two")
     print(f"   finished {again.id[:8]}  {again.get(20, interval=0.05)}")
-    print("\nEach lock lived exactly as long as its task.")
+
+    print("\n3. Five calls of ship() wait for a held tag, and their worker is killed.")
+    with locker.hold("warehouse"):
+        parcels = []
+        for parcel in range(1, 6):
+            parcels.append(ship.apply_async([parcel], queue="two"))
+            until(lambda: len(locker.waiters()) == len(parcels), "a waiter to be stored")
+            print(f"   waiting  {parcels[-1].id[:8]}  parcel {parcel}")
+        kill(workers["two"])
+        print(f"   killed   worker two; {len(locker.waiters())} waiters are still in the database")
+        start_worker("three", folder, cleanup, queue="two")
+    for result in parcels:
+        print(f"   finished {result.id[:8]}  {result.get(30, interval=0.05)}")
+    order = (folder / "shipped").read_text().split()
+    expect(order == list("12345"), f"the parcels ran as {order}")
+    print("\nEach lock lived exactly as long as its task, and every waiter ran once, in order.")
 
 
 def main():

@@ -43,6 +43,7 @@ def test_the_first_delivery_does_not_run_after_its_copy_has(deploy):
     setup.worker.assert_log_exists("received")
     redeliver(setup, result.id)
     setup.journal.wait("arrived", 2)
+    setup.journal.wait("end")
     assert stays_true(lambda: len(setup.started()) == 1, 2)
     assert setup.until_waiting(0) == []
 

@@ -13,12 +13,13 @@ def demo(*arguments):
 
 
 @pytest.mark.parametrize("on_mysql", [False, True])
-def test_the_demo_shows_skips_and_a_freed_lock(request, on_mysql):
+def test_the_demo_shows_skips_a_freed_lock_and_waiters(request, on_mysql):
     urls = [request.getfixturevalue("mysql").new_database()] if on_mysql else []
     done = demo(*urls)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("skipped") == 4
     assert "its lock was free" in done.stdout
+    assert done.stdout.count("shipped by three") == 5
     assert all(inspect(create_engine(url)).get_table_names() == [] for url in urls)
 
 

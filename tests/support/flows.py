@@ -101,7 +101,7 @@ def build(plan):
         if then == "replace":
             return self.replace(self.si(name + "'"))
 
-    @task(autoretry_for=(KeyError,), default_retry_delay=1)
+    @task(autoretry_for=(KeyError,), default_retry_delay=3)
     @single_instance(include_args=True, unique=True)
     def drain(self, items):
         work(self, left=len(items))

@@ -168,7 +168,7 @@ def test_starts_keep_to_the_rate_limit_and_a_waiter_costs_one_more_token(deploy)
 
 
 def test_a_waiter_does_not_show_as_running_in_the_event_stream(deploy):
-    setup = deploy(QUEUE, arguments=["-E"])
+    setup = deploy(QUEUE, arguments=["-E"], broker="rabbitmq")
     lease, kinds = setup.locker.try_acquire("job:k"), []
     with setup.app.connection() as connection:
         receiver = setup.app.events.Receiver(connection, {"*": lambda e: kinds.append(e["type"])})

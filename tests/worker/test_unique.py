@@ -175,7 +175,7 @@ def test_a_retry_keeps_its_tag_and_reservation_though_the_body_changed_its_argum
     setup = deploy(builder="tests.support.flows:build")
     first = setup.task("drain").delay([1, 2, 3])
     wait_until(lambda: first.state == "RETRY")
-    assert setup.task("drain").delay([1, 2, 3]).id == first.id
+    assert setup.task("drain").apply_async([[1, 2, 3]], countdown=60).id == first.id
     first.get(20)
     assert len({tuple(event.tokens) for event in setup.journal.events("start")}) == 1
 

@@ -1,9 +1,6 @@
 """A rolling deploy from the release that wrote table format 1."""
 
-import io
 import signal
-import subprocess
-import tarfile
 
 import pytest
 from click.testing import CliRunner
@@ -11,23 +8,15 @@ from sqlalchemy import create_engine, inspect, make_url
 
 from celery_dblock import LockHeld
 from celery_dblock.cli import dblock
-from tests.support.processes import ROOT
+from tests.support import releases
 from tests.support.waiting import stays_true, wait_until
 
-FORMAT_1 = "c8c628e"
 QUEUE = {"on_conflict": "queue"}
 
 
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    """The options that start a worker from that release."""
-    root = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", FORMAT_1], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(root, filter="data")
-    (installed := root / "installed").mkdir()  # a keeper looks in the working directory last
-    (root / "celery_dblock").rename(installed / "celery_dblock")
-    return {"root": root, "env": {"PYTHONPATH": str(installed)}}
+    return releases.unpack(releases.FORMAT_1, tmp_path_factory.mktemp("release"))
 
 
 def test_old_and_new_workers_exclude_each_other(deploy, old):
