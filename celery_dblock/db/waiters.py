@@ -268,7 +268,8 @@ def heads(store: Store, digests: Collection[str]) -> list[Waiter]:
         f"SELECT attempt FROM {sql.waiters} AS h WHERE h.lane = found "
         f"AND h.ends_at - {sql.now} > 0 "  # spelled so that no planner uses that column's index
         f"AND (h.policy = 'ordered' OR NOT {_is_set(store, keys.CLAIM, 'h.attempt')}) "
-        f"ORDER BY h.priority, h.since, h.sent_at, h.attempt LIMIT 1"
+        # Unless the order names the lane too, MySQL sorts the whole lane.
+        f"ORDER BY h.lane, h.priority, h.since, h.sent_at, h.attempt LIMIT 1"
     )
     lanes = f"({sql.distinct('lane', len(digests), _EVERY)}) AS lanes"
     source = (

@@ -68,10 +68,14 @@ class Endings:
             for claim in mine.values():
                 cleanup.callback(claim.release, wait=False)
             cleanup.callback(self._remove, finished)
-            for attempt in mine:
+            for attempt, claim in mine.items():
                 found = call(waiters.fetch, attempt)
-                if not found or (found[0].ends_at <= found[0].now and self._finish(*found)):
-                    finished[attempt] = bool(found and found[0].ending != waiters.SUPERSEDED)
+                try:
+                    if not found or (found[0].ends_at <= found[0].now and self._finish(*found)):
+                        finished[attempt] = bool(found and found[0].ending != waiters.SUPERSEDED)
+                except Exception:  # each result backend and broker has errors of its own
+                    logger.exception("Cannot finish a waiter, and will try again in a minute")
+                    claim.forget()  # once it lapses; until then, it holds up no other
         return len(mine)
 
     def _fail(self, waiter: Waiter, message: LocalMessage, error: Exception) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,8 +57,10 @@ class Envelope:
     def unpack(cls, data: bytes) -> "Envelope":
         head, _, body = data.partition(b"\n")
         envelope = cls(body, **json.loads(head))
-        method = envelope.headers.get("compression")
-        return replace(envelope, body=compression.decompress(body, method)) if method else envelope
+        if method := envelope.headers.get("compression"):
+            with suppress(Exception):  # the body then fails to decode, as from a broker
+                return replace(envelope, body=compression.decompress(body, method))
+        return envelope
 
     def pack(self) -> bytes:
         """A line of JSON, then the body."""

@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from celery_dblock import Locker
 from celery_dblock.db import keys, waiters
 from celery_dblock.db.records import Lock
 from celery_dblock.db.store import Store
@@ -74,11 +73,15 @@ def test_the_poll_pages_through_many_tags(call, url):
     assert (len(first.tags | second.tags), second.go_on_after) == (1500, "")
 
 
-def test_finding_the_next_reads_a_few_rows_however_many_wait(mysql):
-    fill_waiters(url := mysql.new_database(), 20_000)
-    call = Locker(url)._acquirer.manager.call
+@pytest.mark.parametrize(
+    "database", ["mysql", pytest.param("mariadb", marks=pytest.mark.debian)], indirect=True
+)
+def test_finding_the_next_reads_a_few_rows_however_many_wait(database, url, call):
+    call(waiters.poll, "", ["broker"])
+    fill_waiters(url, 20_000)
+    database.refresh_statistics(url)
     digests = [Lock.on("tag 0").digest]
-    before = mysql.status("Innodb_rows_read")
+    before = database.rows_read()
     (head,) = call(waiters.heads, digests)
     assert call(waiters.poll, "", ["broker"]).tags
     assert call(waiters.any_on, digests)
@@ -86,4 +89,4 @@ def test_finding_the_next_reads_a_few_rows_however_many_wait(mysql):
     assert call(waiters.fetch, head.attempt)
     call(waiters.revoke, [head.task_id])
     call(waiters.remove, [head.attempt])
-    assert mysql.status("Innodb_rows_read") - before < 1000
+    assert database.rows_read() - before < 1000

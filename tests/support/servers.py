@@ -17,6 +17,7 @@ import psycopg
 import pymysql
 import redis
 from kombu import Connection
+from sqlalchemy import make_url
 
 from .processes import Process, free_port
 from .programs import program
@@ -113,6 +114,15 @@ class MySQL(Server):
             f"GRANT {rights} ON {name}.* TO {name}",
         )
         return f"mysql+{self.driver}://{name}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def refresh_statistics(self, url):
+        """As the server does by itself within ten seconds of a table's growth."""
+        self.admin(f"ANALYZE TABLE {make_url(url).database}.celery_dblock_waiters")
+
+    def rows_read(self):
+        return sum(
+            int(count) for _, count in self.admin("SHOW GLOBAL STATUS LIKE 'Handler_read_%next'")
+        )
 
     def status(self, name):
         return int(self.admin(f"SHOW GLOBAL STATUS LIKE '{name}'")[0][1])

@@ -123,6 +123,7 @@ def test_a_worker_sends_five_statements_a_second_at_most_however_many_wait(deplo
         for _ in range(600):
             setup.job.delay()
         setup.until_waiting(600, timeout=120)
+        mysql.refresh_statistics(proxy.url)
         wait_until(
             lambda: (seen := proxy.requests) and stays_true(lambda: proxy.requests < seen + 7, 1)
         )
