@@ -60,17 +60,18 @@ class Dialect:
         return f"({' || '.join(parts)})"
 
     def distinct(self, column: str, spans: int, most: int) -> str:
-        """A query for the waiters' distinct values in some spans, each given by two parameters.
+        """A query for the waiters' first distinct values in each span, given by two parameters.
 
         It steps from value to value in the index, so its cost does not grow with their rows.
         """
         following = f"(SELECT MIN({column}) FROM {self.waiters} WHERE {column} > {{}})"
         return (
-            f"WITH RECURSIVE steps (found, high) AS ("
-            f"SELECT {following.format('column1')}, column2 "
+            f"WITH RECURSIVE steps (found, high, depth) AS ("
+            f"SELECT {following.format('column1')}, column2, 1 "
             f"FROM (VALUES {', '.join(['(%s, %s)'] * spans)}) AS spans UNION ALL "
-            f"SELECT {following.format('found')}, high FROM steps WHERE found < high) "
-            f"SELECT found FROM steps WHERE found < high LIMIT {most}"
+            f"SELECT {following.format('found')}, high, depth + 1 FROM steps "
+            f"WHERE found < high AND depth < {most}) "
+            f"SELECT found FROM steps WHERE found < high"
         )
 
     def insert_if_new(self, insert: str) -> str:
@@ -146,11 +147,11 @@ class MySQL(Dialect):
         return f"CONCAT({', '.join(parts)})"
 
     def distinct(self, column: str, spans: int, most: int) -> str:
-        within = " OR ".join([f"({column} > %s AND {column} < %s)"] * spans)
-        return (
-            f"SELECT {column} AS found FROM {self.waiters} WHERE {within} "
-            f"GROUP BY {column} ORDER BY {column} LIMIT {most}"
+        span = (
+            f"(SELECT {column} AS found FROM {self.waiters} WHERE {column} > %s AND {column} < %s "
+            f"GROUP BY {column} ORDER BY {column} LIMIT {most})"
         )
+        return " UNION ALL ".join([span] * spans)
 
     def insert_if_new(self, insert: str) -> str:
         return f"{insert} ON DUPLICATE KEY UPDATE since = since"

@@ -12,6 +12,7 @@ UNIQUE = "unique"  # detail: the task; the row names its queued or running copy
 
 CLAIM = "x:claim:"  # + attempt: a worker has fetched this waiter
 # Markers have no owner. Each is set until its ``held_until``.
+ALIAS = "x:alias:"  # + two names of one broker
 DONE = "x:done:"  # + attempt: it must not run again
 NEWEST = "x:newest:"  # + task, tags and sender: the token is when its newest run was sent
 ROUTE = "x:route:"  # + route: a live worker can run these waiters

@@ -23,6 +23,9 @@ TIMEOUT = 4
 
 MICROSECONDS = 1_000_000
 
+# A waiter that has not started this many seconds after its reservation may be passed or moved.
+STUCK_AFTER = 1
+
 Displaces = Literal["nobody", "own_cooldown", "own_task", "anybody"]
 
 # An owner is 32 hex digits. These words in one tell what kind of holder it is.
@@ -42,6 +45,10 @@ class Lock(NamedTuple):
     @classmethod
     def on(cls, tag: str, limit: int = 1, shared: bool = False) -> "Lock":
         return cls(keys.make(tag, keys.LOCK, 0), tag, limit, shared)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.limit == 1 and not self.shared
 
     @property
     def digest(self) -> str:
@@ -192,7 +199,8 @@ def describe_refusal(holders: Holders) -> str:
     tag = first.tag
     who = f"{escape(first.host)}:{first.pid}"
     if first.task_name:
-        who = f"{escape(first.task_name)}[{escape(first.task_id)}] on {who}"
+        its_id = f"[{escape(first.task_id)}]" if first.task_id else ""
+        who = f"{escape(first.task_name)}{its_id} on {who}"
     if len(holders) > 1:
         who += f" and {len(holders) - 1} more"
     if first.running:

@@ -30,7 +30,7 @@ T = TypeVar("T")
 BATCH = 2000
 PURGE_BATCH = 500
 PAGE = 25_000
-_SPANS_PER_READ = 200  # SQLite allows 1,000 terms in a condition
+SPANS_PER_READ = 200  # SQLite allows 1,000 terms in a condition
 # A freed row stays this long, so that an upsert which began earlier still finds its token.
 PURGE_AFTER = 10 * MICROSECONDS
 
@@ -63,13 +63,14 @@ class Store:
 
     def read(self, row_keys: Sequence[str] = (), prefixes: Sequence[str] = ()) -> list[Row]:
         """These rows, and those whose keys start with these prefixes, taken or not."""
-        if len(prefixes) > _SPANS_PER_READ:
-            rest = self.read((), prefixes[_SPANS_PER_READ:])
-            return self.read(row_keys, prefixes[:_SPANS_PER_READ]) + rest
-        terms = [f"lock_key IN ({marks(row_keys)})"] if row_keys else []
-        terms += ["lock_key BETWEEN %s AND %s"] * len(prefixes)
-        spans = chain.from_iterable(map(keys.span, prefixes))
-        return self._select(" OR ".join(terms), [*row_keys, *spans])
+        rows: list[Row] = []
+        for spans in list(batches(prefixes, SPANS_PER_READ)) or [[]] * bool(row_keys):
+            terms = [f"lock_key IN ({marks(row_keys)})"] if row_keys else []
+            terms += ["lock_key BETWEEN %s AND %s"] * len(spans)
+            bounds = chain.from_iterable(map(keys.span, spans))
+            rows += self._select(" OR ".join(terms), [*row_keys, *bounds])
+            row_keys = ()
+        return rows
 
     def holders(self, digests: Collection[str]) -> Holders:
         """The locks, shares and cooldowns on these tags."""
@@ -198,7 +199,7 @@ class Store:
     def evict(self, rows: Holders) -> bool:
         """By token, so that neither delay nor a repeat can free the next holder too."""
         matched = 0
-        for batch in batches(rows, _SPANS_PER_READ):
+        for batch in batches(rows, SPANS_PER_READ):
             where = " OR ".join(["(lock_key = %s AND token = %s)"] * len(batch))
             parameters = [value for row in batch for value in (row.key, row.token)]
             free = self.sql.update(self._cleared, f"({where})", wait=True)

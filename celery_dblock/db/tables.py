@@ -22,6 +22,7 @@ from . import keys
 
 _LONGEST_NAME = 63
 _NAME = re.compile(r"(?:([\w-]{1,63})\.)?([\w-]{1,63})", re.ASCII)
+_RANK = ("priority", "since", "sent_at", "attempt")
 _OPTIONS: dict[str, Any] = {
     f"{server}_{option}": value
     for server in ("mysql", "mariadb")
@@ -55,14 +56,15 @@ def define_tables(name: str, metadata: MetaData) -> tuple[Table, Table]:
         metadata,
         Column("attempt", _key(32), primary_key=True),
         Column("lane", _key(57), primary_key=True),
-        *_required(_key(32), "route", "broker", "task_key", "series"),
+        *_required(_key(32), "tag_key", "route", "broker", "task_key", "series"),
         *_required(Text, "tag", "task_id", "task_name", "queue", "policy", "locks", "stamps"),
         *_required(SmallInteger, "priority", "resumes"),
         *_required(BigInteger, "since", "sent_at", "due_at", "ends_at"),
         *_required(Text, "ending"),
         Column("message", LargeBinary().with_variant(MEDIUMBLOB, "mysql", "mariadb")),
         # The indexes are constraints, so that one statement creates the table whole.
-        UniqueConstraint("lane", "priority", "since", "sent_at", "attempt"),
+        UniqueConstraint("lane", *_RANK),
+        UniqueConstraint("tag_key", *_RANK, "lane"),
         *(UniqueConstraint(first, "attempt", "lane") for first in ("route", "task_key", "ends_at")),
         schema=schema,
         **_OPTIONS,

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import keys
 from .records import (
     FOR_MESSAGE,
+    FOR_WAITER,
     GATE,
     MICROSECONDS,
+    STUCK_AFTER,
     Lock,
     as_datetime,
     escape,
@@ -38,6 +40,7 @@ _KEEP_ENDED = 86400 * MICROSECONDS  # for a worker of its broker, which must sto
 
 # Endings. A standby is a send that `unique` absorbed, kept in case the other copy never runs.
 EXPIRED, REVOKED, CANCELLED, SUPERSEDED = "expired", "revoked", "cancelled", "superseded"
+UNDECODABLE = "refused as undecodable"
 RESEND, RESEND_AS_NEW = "resend", "resend as new"
 _STANDBY = f"ending IN ('{RESEND}', '{RESEND_AS_NEW}')"
 
@@ -85,6 +88,10 @@ class Waiter(NamedTuple):
     stale: int = 0  # a later trigger from its sender has started
 
     @property
+    def digest(self) -> str:
+        return self.lane[: keys.DIGEST_LENGTH]
+
+    @property
     def rank(self) -> tuple[int, int, int, str]:
         return self.priority, self.since, self.sent_at, self.attempt
 
@@ -125,7 +132,7 @@ class NewWaiter(NamedTuple):
     def lane(self, lock: Lock) -> str:
         if self.ending == RESEND:
             return "x"  # which is no tag's
-        is_alone = lock.limit == 1 and not lock.shared and self.policy != "replace"
+        is_alone = lock.is_plain and self.policy != "replace"
         kind = keys.digest(self.kind, self.task_name, _spell(self.locks))[:16]
         return f"{lock.digest}{_ALONE if is_alone else _OTHER}{kind}{self.route[:8]}"
 
@@ -136,6 +143,7 @@ class NewWaiter(NamedTuple):
 
 class Poll(NamedTuple):
     tags: set[str]  # digests of those whose waiters may be able to run
+    stuck: set[str]  # and of those that have long been reserved for a waiter
     ended: bool
     any_lanes: bool
     go_on_after: str
@@ -155,7 +163,14 @@ def add(store: Store, waiters: Sequence[NewWaiter]) -> None:
     times = f"{now}, COALESCE(%s, {now}), {now} + %s, COALESCE({now} + %s, {NEVER})"
     rows = [
         (
-            *(new.attempt, new.lane(lock), new.route, new.broker, keys.digest(new.task_id)),
+            *(
+                new.attempt,
+                new.lane(lock),
+                new.lane(lock)[: keys.DIGEST_LENGTH],
+                new.route,
+                new.broker,
+                keys.digest(new.task_id),
+            ),
             *map(escape, (lock.tag, new.task_id, new.task_name, new.queue)),
             *(new.policy, _spell(new.locks), " ".join(new.stamps), new.ending, new.priority),
             *(
@@ -171,10 +186,10 @@ def add(store: Store, waiters: Sequence[NewWaiter]) -> None:
         for index, lock in enumerate(new.locks)
     ]
     insert = (
-        f"INSERT INTO {store.sql.waiters} (attempt, lane, route, broker, task_key, "
+        f"INSERT INTO {store.sql.waiters} (attempt, lane, tag_key, route, broker, task_key, "
         f"{', '.join(_TEXTS)}, policy, locks, stamps, ending, priority, resumes, series, message, "
         f"since, sent_at, due_at, ends_at) VALUES "
-    ) + ", ".join([f"({marks(range(17))}, {times})"] * len(rows))
+    ) + ", ".join([f"({marks(range(18))}, {times})"] * len(rows))
     _run(store, store.sql.insert_if_new(insert), [*chain.from_iterable(rows)])
 
 
@@ -190,9 +205,9 @@ def reschedule(store: Store, /, attempt: str, **times: int) -> None:
     _update(store, changes, [*times.values()], [attempt])
 
 
-def remove(store: Store, attempts: Sequence[str]) -> None:
-    for batch in batches(attempts):
-        _run(store, f"DELETE FROM {store.sql.waiters} WHERE attempt IN ({marks(batch)})", batch)
+def remove(store: Store, attempts: Sequence[str]) -> int:
+    delete = f"DELETE FROM {store.sql.waiters} WHERE attempt IN "
+    return sum(_run(store, f"{delete}({marks(each)})", each).matched for each in batches(attempts))
 
 
 def purge(store: Store) -> None:
@@ -209,10 +224,10 @@ def end(store: Store, attempts: Sequence[str], ending: str) -> None:
 
 def revoke(store: Store, task_ids: Collection[str], stamps: Collection[str] = ()) -> None:
     """A standby for a revoked task goes out at once, under an id of its own."""
-    terms = [f"task_key IN ({marks(task_ids)})"] if task_ids else []
-    terms += ["stamps LIKE %s"] * len(stamps)
-    parameters = [*map(keys.digest, task_ids), *(f"%{stamp}%" for stamp in stamps)]
-    found = _select(store, f"{store.sql.waiters} AS w WHERE {' OR '.join(terms)}", parameters)
+    found = of_tasks(store, task_ids)
+    if stamps:
+        stamped = f"{store.sql.waiters} AS w WHERE {' OR '.join(['stamps LIKE %s'] * len(stamps))}"
+        found += _select(store, stamped, [f"%{stamp}%" for stamp in stamps])
     end(store, [w.attempt for w in found if w.ending == EXPIRED], REVOKED)
     end(store, [w.attempt for w in found if w.ending == RESEND], RESEND_AS_NEW)
 
@@ -233,17 +248,27 @@ def poll(store: Store, after: str, brokers: Collection[str]) -> Poll:
         f"SUBSTR(found, {keys.DIGEST_LENGTH + 1}, 1) = '{_ALONE}' AND {sql.running} "
         f"AND owner <> '{GATE}' AND owner NOT LIKE %s"
     )
+    is_stuck = (
+        f"owner LIKE %s AND {sql.running} "
+        f"AND acquired_at < {sql.now} - {STUCK_AFTER * MICROSECONDS}"
+    )
     rows = _run(
         store,
-        f"SELECT found, CASE WHEN {is_full} THEN 0 ELSE 1 END "
+        f"SELECT found, CASE WHEN {is_stuck} THEN 'stuck' WHEN {is_full} THEN 'full' "
+        f"ELSE 'open' END "
         f"FROM ({sql.distinct('lane', 1, LANES_PER_POLL)}) AS lanes "
         f"LEFT JOIN {sql.table} ON lock_key = {slot} UNION ALL "
-        f"SELECT attempt, 2 FROM ({_ended(store, brokers, 1)}) AS ended",
-        (f"%{FOR_MESSAGE}%", after, keys.LAST_TAG, *brokers),
+        f"SELECT attempt, 'ended' FROM ({_ended(store, brokers, 1)}) AS ended",
+        (f"%{FOR_WAITER}%", f"%{FOR_MESSAGE}%", after, keys.LAST_TAG, *brokers),
     ).rows
-    lanes = [lane for lane, state in rows if state < 2]
+    lanes = [lane for lane, state in rows if state != "ended"]
     return Poll(
-        {lane[: keys.DIGEST_LENGTH] for lane, state in rows if state == 1},
+        {
+            lane[: keys.DIGEST_LENGTH]
+            for lane, state in rows
+            if state == "open" or (state == "stuck" and lane[keys.DIGEST_LENGTH] != _ALONE)
+        },
+        {lane[: keys.DIGEST_LENGTH] for lane, state in rows if state == "stuck"},
         len(rows) > len(lanes),
         bool(lanes or after),
         max(lanes) if len(lanes) == LANES_PER_POLL else "",
@@ -261,22 +286,31 @@ def any_on(store: Store, digests: Collection[str]) -> bool:
     return bool(_run(store, query, _spans(digests)).rows)
 
 
-def heads(store: Store, digests: Collection[str]) -> list[Waiter]:
-    """Each lane's first waiter. One that a worker has fetched is passed over, unless ordered."""
+def heads(store: Store, digests: Collection[str], most: int = LANES_PER_POLL) -> list[Waiter]:
+    """The first waiter in each of a tag's first lanes. Lanes that want it alone sort first."""
     sql = store.sql
-    first = (
-        f"SELECT attempt FROM {sql.waiters} AS h WHERE h.lane = found "
-        f"AND h.ends_at - {sql.now} > 0 "  # spelled so that no planner uses that column's index
-        f"AND (h.policy = 'ordered' OR NOT {_is_set(store, keys.CLAIM, 'h.attempt')}) "
-        # Unless the order names the lane too, MySQL sorts the whole lane.
-        f"ORDER BY h.lane, h.priority, h.since, h.sent_at, h.attempt LIMIT 1"
-    )
-    lanes = f"({sql.distinct('lane', len(digests), _EVERY)}) AS lanes"
+    head = _in_order(store, "attempt", "lane", "found", 1)
+    lanes = f"({sql.distinct('lane', len(digests), most)}) AS lanes"
     source = (
-        f"(SELECT found, ({first}) AS head FROM {lanes} LIMIT {_EVERY}) AS heads "
+        f"(SELECT found, ({head}) AS head FROM {lanes} LIMIT {_EVERY}) AS heads "
         f"JOIN {sql.waiters} AS w ON w.attempt = head AND w.lane = found"
     )
     return _select(store, source, _spans(digests))
+
+
+def first(store: Store, digests: Collection[str], most: int) -> list[Waiter]:
+    """Each tag's first waiters, whatever their lanes."""
+    of_tag = _in_order(store, "attempt AS head, lane AS found", "tag_key", "%s", most)
+    union = " UNION ALL ".join(f"SELECT * FROM ({of_tag}) AS t{n}" for n in range(len(digests)))
+    source = (
+        f"({union}) AS heads JOIN {store.sql.waiters} AS w ON w.attempt = head AND w.lane = found"
+    )
+    return _select(store, source, [*digests])
+
+
+def of_tasks(store: Store, task_ids: Collection[str]) -> list[Waiter]:
+    theirs = f"{store.sql.waiters} AS w WHERE task_key IN ({marks(task_ids)})"
+    return _select(store, theirs, [*map(keys.digest, task_ids)]) if task_ids else []
 
 
 def alike(store: Store, new: NewWaiter) -> list[Waiter]:
@@ -318,6 +352,17 @@ def page(store: Store, after: tuple[str, str], digests: Collection[str] = ()) ->
         where += f" AND ({' OR '.join(['lane BETWEEN %s AND %s'] * len(digests))})"
     source = f"{sql.waiters} AS w WHERE {where} ORDER BY attempt, lane LIMIT {PAGE}"
     return _select(store, source, (after[0], *after, *_spans(digests)))
+
+
+def _in_order(store: Store, columns: str, key: str, value: str, most: int) -> str:
+    """A waiter that a worker has claimed is passed over, unless it is ordered."""
+    return (
+        f"SELECT {columns} FROM {store.sql.waiters} AS h WHERE h.{key} = {value} "
+        f"AND h.ends_at - {store.sql.now} > 0 "  # spelled so that no planner uses its index
+        f"AND (h.policy = 'ordered' OR NOT {_is_set(store, keys.CLAIM, 'h.attempt')}) "
+        # Unless the order names the key too, MySQL sorts all that have it.
+        f"ORDER BY h.{key}, h.priority, h.since, h.sent_at, h.attempt LIMIT {most}"
+    )
 
 
 def _ended(store: Store, brokers: Collection[str], most: int) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, finalize
 
 from ..db import keys, waiters
-from ..db.records import FOR_WAITER, Grant, Holders, Lock, LockRequest, Row
+from ..db.records import FOR_WAITER, STUCK_AFTER, Grant, Holders, Lock, LockRequest, Row
 from ..db.store import PAGE, Store
 from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError, StoreUnavailable
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 _CONNECTIONS = 8
 _FIRST_POLL, _LONGEST_POLL = 0.002, 0.012
 _POLLS_PER_WAIT = 100  # so a short wait, which is for a hand-over, polls more often
-_RESERVATION_PATIENCE = 1.0
 _STOP_LIFE = 30
 _PURGE_REST = 1.5  # for each unit of time that a batch took, so that few upserts meet one
 
@@ -89,7 +88,7 @@ class Acquirer:
                 pause = _FIRST_POLL
                 while True:
                     if self.owner_prefix and isinstance(attempt, list):
-                        self._pass_stuck_waiters(attempt)
+                        self.pass_stuck_waiters(attempt)  # one may be in need of this very slot
                     sleep(max(0, min(pause, give_up_at - monotonic())))
                     # A new owner, since the release of a failed attempt may still be on its way.
                     again = request._replace(owner=self._new_owner(request.renew))
@@ -164,7 +163,7 @@ class Acquirer:
             page = call(waiters.page, (page[-1].attempt, page[-1].lane), digests)
             rows = rows + page
         # With acks_late, the row stays while its task runs.
-        if fetched := {row.lane[: keys.DIGEST_LENGTH] for row in rows if row.claimed}:
+        if fetched := {row.digest for row in rows if row.claimed}:
             holders = call(Store.holders, fetched)
             running = {row.task_id for row in holders if row.running and not row.reserved}
             rows = [row for row in rows if not (row.claimed and row.task_id in running)]
@@ -186,9 +185,9 @@ class Acquirer:
             return StoreUnavailable(f"acquiring {hold.tag!r} took longer than its ttl allows")
         return hold
 
-    def _pass_stuck_waiters(self, holders: Holders) -> None:
-        """A waiter that has the lock reserved may be in need of the very slot that waits for it."""
-        stuck = [r for r in holders if FOR_WAITER in r.owner and r.age > _RESERVATION_PATIENCE]
+    def pass_stuck_waiters(self, holders: Holders) -> None:
+        """Send back to the table the waiters that have long had these rows reserved."""
+        stuck = [r for r in holders if FOR_WAITER in r.owner and r.age > STUCK_AFTER]
         if stuck:
             with suppress(StoreUnavailable):
                 task_ids = {row.task_id for row in stuck}

@@ -161,7 +161,7 @@ class Upserter:
         if len(self._contended) > _MOST_REMEMBERED:
             self._contended.clear()
         self._contended.add(locks[0].key)
-        if len(locks) > 1 or not _is_plain(locks[0]):
+        if len(locks) > 1 or not locks[0].is_plain:
             self._undo(pending)
 
     def _undo(self, pending: _Pending) -> None:
@@ -220,10 +220,6 @@ def _fixed_rows(request: LockRequest) -> dict[Lock, tuple[str, int | None]]:
         for lock in request.locks
         if lock.limit == 1
     }
-
-
-def _is_plain(lock: Lock) -> bool:
-    return lock.limit == 1 and not lock.shared
 
 
 def _slots(lock: Lock, rows: dict[str, Row]) -> list[Row]:

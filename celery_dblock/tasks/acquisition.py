@@ -18,9 +18,11 @@ from ..errors import ConfigurationError, DBLockError, LockHeld
 from ..locks.acquirer import is_passing
 from ..locks.lease import Hold
 from ..waiting.endings import done_life
+from ..waiting.handover import log_duplicate
 from ..waiting.headers import Header
 from ..waiting.schedule import in_order
 from ..waiting.storing import Terms
+from ..waiting.survey import FEW_LANES
 from . import duplicates, policy, unique
 from .apps import acquirer_of
 from .delivery import Delivery
@@ -106,7 +108,7 @@ class Acquisition:
         task, request, manager = self._task, self._request, self._acquirer.manager
         outcome = self._in_place("broadcast") if delivery.is_broadcast else self._try(delivery)
         if duplicates.has_finished(manager, task, request, delivery):
-            logger.info("Task %s was delivered twice; its first copy has finished", self._name)
+            log_duplicate(task.name, request.id)
             raise NotRun("its first copy has finished")
         if not isinstance(outcome, Hold):
             self._refuse(self._action("worker", outcome), outcome)
@@ -123,9 +125,9 @@ class Acquisition:
             raise Deferred(None)  # its worker has given it back, so it is a waiter again
         if self._header.predecessor and (outcome := self._inherit()):
             return outcome
-        if self._options.debounce or self._is_behind_waiters():
+        if not self._header.is_unstorable and (self._options.debounce or self._is_behind_waiters()):
             return []
-        is_plain = all(lock.limit == 1 and not lock.shared for lock in self._locks)
+        is_plain = all(lock.is_plain for lock in self._locks)
         if not is_plain and delivery.may_have_a_copy and (own := self._held_by(self._request.id)):
             return own
         return self._contend(self._options.wait)
@@ -179,14 +181,14 @@ class Acquisition:
     def _is_behind_waiters(self) -> bool:
         """A task that would wait joins the queue. A sharer that would not still passes nobody."""
         shared = [lock.digest for lock in self._locks if lock.shared]
-        if self._header.too_large or not (self._options.runs_later or shared):
+        if not (self._options.runs_later or shared):
             return False
         with suppress(ConfigurationError):  # without the waiters' table, nobody waits in it
             if self._options.runs_later:
                 return self._call(waiters.any_on, [lock.digest for lock in self._locks])
             return any(
                 not lock.shared and lock.digest in shared
-                for head in self._call(waiters.heads, shared)
+                for head in self._call(waiters.heads, shared, FEW_LANES)
                 if not head.stranded and head.due_at <= head.now
                 for lock in head.wanted
             )

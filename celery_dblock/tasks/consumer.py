@@ -97,6 +97,19 @@ class WaitingStep(bootsteps.StartStopStep):
             with suppress(OSError):
                 self._clapper.send(b".")
 
+    def wake(self, broker_name: str, digest: str) -> None:
+        """A sender's message came through this worker's broker, so its name for it is an alias."""
+        dispatcher = self.dispatcher
+
+        def learn_and_wake() -> None:
+            dispatcher.routes.add_alias(broker_name)
+            dispatcher.wake([digest])
+
+        if broker_name in dispatcher.routes.broker_names:
+            dispatcher.wake([digest])
+        else:
+            dispatcher.jobs.add(learn_and_wake)
+
     def revoke(self, task_ids: Iterable[str], stamps: Mapping[str, Any] | list[str]) -> None:
         """A worker forgets a revoke as it restarts, so the tables must hear of it."""
         if isinstance(stamps, list):  # as the command line gives them
@@ -141,7 +154,9 @@ class WaitingStep(bootsteps.StartStopStep):
 
     def _on_bell(self) -> None:
         self._bell.recv(4096)
-        while self._for_loop:
+        if len(self._for_loop) > 1:
+            self.wake_loop()
+        if self._for_loop:  # one at a time, since the solo pool runs it before it returns
             self._for_loop.popleft()()
 
     def _on_stored(self, about: Mapping[str, Any], terms: Terms) -> None:

@@ -14,8 +14,8 @@ from ..db import keys
 from ..db.store import Store
 from ..locks.manager import LeaseManager
 from ..waiting.endings import done_life
+from ..waiting.results import stored_result
 from .delivery import Delivery
-from .succession import stored_result
 
 _LONG_RUN = 5.0  # seconds, in which a dropped connection becomes likely enough
 _NO_RESULT = (states.RETRY, states.IGNORED)

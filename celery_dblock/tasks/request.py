@@ -126,12 +126,20 @@ def request_class(base: Any) -> type:
                         self._acknowledge()
             self._step.wake_loop()
 
+        def revoked(self) -> Any:
+            header = self._delivery.header
+            if header.is_rejected and not self._handover and not self._arrival.is_redelivered:
+                worker_state().task_ready(self)
+                self.reject(requeue=False)  # as it was while it had no broker
+                return True
+            return super().revoked()
+
         def send_event(self, type: str, **fields: Any) -> None:
             if type != "task-started" or not self._delivery.start_number:
                 super().send_event(type, **fields)
 
         def on_accepted(self, *args: Any, **kwargs: Any) -> Any:
-            self._is_accepting = bool(self._delivery.start_number)
+            self._is_accepting = bool(self._delivery.start_number) and not self.task.acks_late
             try:
                 return super().on_accepted(*args, **kwargs)
             finally:

@@ -64,6 +64,9 @@ class Run:
         self.has_begun = False
         self.hold: Hold | None = None
         self.successor: Successor | None = None
+        # Noted now, since some versions of Celery take the link off the chain before they send it.
+        links = request and request.chain
+        self.next_link_id = links[-1].get("options", {}).get("task_id") if links else None
         self._holds: list[Hold] = []
         self._started_at: float | None = None
         if request and request.headers:  # so that no retry or replacement inherits them
@@ -157,7 +160,7 @@ class Run:
 
     def _announce_finish(self, spec: Spec, hold: Hold) -> None:
         # With several holders, asking the result backend would cost a round trip for each.
-        has_peers = any(lock.limit > 1 or lock.shared for lock in hold.locks)
+        has_peers = not all(lock.is_plain for lock in hold.locks)
         if spec.options.unique or has_peers or must_announce_finish(self.task, self.request):
             with suppress(DBLockError):
                 hold.manager.call(Store.mark_finishing, [each.grant for each in self._holds])

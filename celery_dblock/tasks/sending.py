@@ -27,6 +27,7 @@ from . import unique, wake
 from .apps import AppAcquirer, acquirer_of
 from .interrupt import Stopped
 from .run import Successor, worker_run
+from .settings import setting
 from .spec import spec_of
 from .succession import forgotten
 
@@ -71,10 +72,10 @@ class Send:
             if is_retry := run.task is self._task and bool(self._options.get("retries")):
                 self._continue(run.request, run.delivery.header, tuple(run.hold.locks))
         successor = self._as_successor(run)
-        if not lock_options.unique:
-            result = self._deliver(is_retry)
-        elif lock_options.folds:
+        if lock_options.on_conflict == "replace" or (lock_options.folds and lock_options.unique):
             result = self._fold(is_retry)
+        elif not lock_options.unique:
+            result = self._deliver(is_retry)
         else:
             result = self._reserve_and_deliver(is_retry)
         if run and successor:
@@ -106,8 +107,7 @@ class Send:
         if not run or not run.hold or run.successor or spec_of(run.task).options.scope != "chain":
             return None
         request, nesting = run.request, self._options.get("replaced_task_nesting") or 0
-        next_id = request.chain and request.chain[-1].get("options", {}).get("task_id")
-        follows = self._id in (request.id, next_id) or nesting > (
+        follows = self._id in (request.id, run.next_link_id) or nesting > (
             request.replaced_task_nesting or 0
         )
         if not follows:
@@ -146,7 +146,8 @@ class Send:
         app, kept = self._task.app, []
         self._header.attempt = keys.digest(self._header.send_id)
 
-        def keep(envelope: Envelope, queue: str) -> None:
+        def keep(envelope: Envelope) -> None:
+            queue = self._acquirer.broker.destination(envelope)
             about = {
                 **envelope.headers,
                 "id": changes.get("task_id", self._id),
@@ -167,22 +168,25 @@ class Send:
         if absorbs and (waiting := self._waiting_copy(new)):
             result, new = self._intercept(terms, task_id=waiting.task_id)
             self._note_absorbed(result, [])
-        if not call(store_all, [(new, terms)]):
+        if not call(store_all, [(new, terms)]) or not absorbs:
             with suppress(OperationalError):  # the workers' poll finds it anyway
                 wake.send(self._task.app, new)
         return result
 
     def _fold(self, is_retry: bool) -> Any:
-        if is_retry or self._due_in or self._is_down():
+        """A trigger that its sender stores needs no free slot to fold, or to stop a holder."""
+        has_database = setting(self._task.app.conf, "dblock_url") or self._spec.options.unique
+        if is_retry or self._due_in or not has_database or self._is_down():
             return self._to_broker()
         options, header = self._spec.options, self._header
         sender, sent_at = header.sender, header.sent_at
         header.sender, header.sent_at = "database", 0  # whose clock orders all senders
-        policy = "coalesce" if self._is_awaited else "unique"
+        absorbs = options.unique and not self._is_awaited
+        policy = "unique" if absorbs else options.waiting_policy
         began = monotonic()
         try:
             terms = Terms(self._locks, policy, options.debounce, options.debounce_max)
-            return self._store(terms, absorbs=not self._is_awaited)
+            return self._store(terms, absorbs)
         except DBLockError as error:
             self._go_unchecked(error, began)
             header.sender, header.sent_at = sender, sent_at
@@ -250,7 +254,7 @@ class Send:
         return monotonic() < _down_until.get(self._acquirer, 0)
 
     def _go_unchecked(self, error: DBLockError, began: float) -> None:
-        self._warn("without checking for a duplicate", error)
+        self._warn("straight to the broker", error)
         _down_until[self._acquirer] = monotonic() + min(_RESPITE, 5 * (monotonic() - began))
 
     def _warn(self, how: str, error: DBLockError) -> None:

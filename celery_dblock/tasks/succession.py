@@ -4,21 +4,15 @@ Celery sends a task's result, retry and next link before ``after_return``, so a 
 arrive while the lock is still held.
 """
 
-import logging
 from collections import deque
 from collections.abc import Collection
 from typing import Any
 
 from celery import states
-from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.exceptions import SoftTimeLimitExceeded
 
 from ..db.records import Row
-from ..errors import LeaseLost
-from ..waiting.results import ignores_result
-
-logger = logging.getLogger("celery_dblock")
+from ..waiting.results import ignores_result, stored_result
 
 # forget() erases the evidence that a task finished, so this process's next sends carry it.
 forgotten: deque[str] = deque(maxlen=4)
@@ -42,17 +36,3 @@ def must_announce_finish(task: Any, request: Any) -> bool:
     if request.chain or request.callbacks or request.errbacks or request.chord:
         return True
     return isinstance(task.backend, RPCBackend) and not ignores_result(task, request)
-
-
-def stored_result(task: Any, task_id: str) -> Any:
-    """Empty if the result backend cannot say."""
-    backend = task.backend
-    if isinstance(backend, DisabledBackend | RPCBackend):
-        return {}
-    try:
-        return backend.get_task_meta(task_id, cache=False)
-    except (SoftTimeLimitExceeded, LeaseLost):
-        raise
-    except Exception as error:  # each backend has errors of its own
-        logger.warning("Cannot ask the result backend about %s: %s", task_id, type(error).__name__)
-        return {}

@@ -23,9 +23,8 @@ def strategy(_task: Any, app: Any, consumer: Any, **_: Any) -> Callable[..., Non
     def handle(message: Any, _body: Any, ack: Any, *_: Any) -> None:
         message.decode()  # which refuses what the app does not accept
         if step := getattr(app, "dblock_step", None):
-            # It came through this worker's broker, so that is one of this broker's names.
-            step.dispatcher.broker_names.add(str(message.headers.get("dblock_broker"))[:32])
-            step.dispatcher.wake([str(message.headers.get("dblock_tag"))[:32]])
+            broker, tag = (str(message.headers.get(f"dblock_{n}"))[:32] for n in ("broker", "tag"))
+            step.wake(broker, tag)
         ack(get_logger(__name__), consumer.connection_errors)
 
     return handle

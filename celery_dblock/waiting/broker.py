@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from kombu.exceptions import ChannelError
 
 from ..compat import queue_of_consumer_tag
 from ..db import keys
+from ..errors import ConfigurationError
 from .messages import Envelope
 
 logger = logging.getLogger("celery_dblock")
@@ -39,6 +41,7 @@ class Broker:
         self._options = connection.transport_options
         self.kind: str = connection.transport.driver_type
         self.name = keys.digest(app.conf.get("dblock_broker_name") or self._address(connection))
+        self.keeps_dead_letters = self.kind in ("amqp", "sqs")
         usual = _VISIBILITY.get(self.kind, 0)
         self.visibility_timeout = float(self._options.get("visibility_timeout") or usual)
 
@@ -52,6 +55,23 @@ class Broker:
             return Arrival(queue, is_broadcast, deliveries > 1, sqs.get("MessageId") or "")
         message_id = "" if self.kind == "amqp" else str(message.delivery_tag)
         return Arrival(queue, is_broadcast, bool(route.get("redelivered")), message_id)
+
+    def destination(self, envelope: Envelope) -> str:
+        """The one queue that the app's bindings give a message that is yet to be sent."""
+        if not envelope.exchange:
+            return envelope.routing_key
+        names = {
+            queue.name
+            for queue in self._app.amqp.queues.values()
+            for binding in (queue, *queue.bindings)
+            if _is_bound(binding, envelope)
+        }
+        if len(names) != 1:
+            raise ConfigurationError(
+                f"a task that its sender stores needs one queue, but task_queues binds "
+                f"{len(names)} to {envelope.routing_key!r} on the exchange {envelope.exchange!r}"
+            )
+        return str(names.pop())
 
     def rank(self, queue_name: str, priority: object) -> int:
         """The order in which this broker would deliver such messages, from 0."""
@@ -124,3 +144,14 @@ class Broker:
         path = (connection.virtual_host or "").strip("/") or "0"
         parts = ("global_keyprefix", "queue_name_prefix", "region", "master_name")
         return self.kind, sorted(places), path, [self._options.get(part) for part in parts]
+
+
+def _is_bound(binding: Any, envelope: Envelope) -> bool:
+    exchange = binding.exchange
+    if not exchange or exchange.name != envelope.exchange:
+        return False
+    if exchange.type != "topic":
+        return bool(exchange.type == "direct" and binding.routing_key == envelope.routing_key)
+    wildcards = {"*": r"\.[^.]*", "#": r"(\.[^.]*)*"}
+    words = (wildcards.get(word, re.escape(f".{word}")) for word in binding.routing_key.split("."))
+    return bool(re.fullmatch("".join(words), f".{envelope.routing_key}"))

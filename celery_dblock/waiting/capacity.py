@@ -8,16 +8,34 @@ from typing import Any
 _COURTESY = 1.0
 
 
+def is_stopping(consumer: Any) -> bool:
+    state = consumer.controller.state
+    return any(
+        code is not None and code is not False
+        for code in (state.should_stop, state.should_terminate)
+    )
+
+
 class Capacity:
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._state = consumer.controller.state
+        self._fetched = 0
         self._samples = deque([(monotonic(), self._started)])
         self._ready_since: tuple[float, int] | None = None
 
     @property
     def _started(self) -> int:
-        return int(self._state.all_total_count[0])
+        """Of the broker's tasks. Its own waiters show no backlog."""
+        return int(self._state.all_total_count[0]) - self._fetched
+
+    @property
+    def _slots(self) -> int:
+        return int(self._consumer.controller.max_concurrency or self._consumer.pool.num_processes)
+
+    @property
+    def free_slots(self) -> int:
+        return self._slots - len(self._state.reserved_requests)
 
     def room(self, in_transit: int, unstarted: int, are_ready: bool) -> int:
         """``in_transit`` have yet to reach the consumer, and ``unstarted`` their bodies."""
@@ -28,17 +46,15 @@ class Capacity:
             self._samples.popleft()
         self._ready_since = (self._ready_since or (now, started)) if are_ready else None
 
-        consumer = self._consumer
-        slots = int(consumer.controller.max_concurrency or consumer.pool.num_processes)
-        free = slots - len(self._state.reserved_requests) - in_transit
+        free = self.free_slots - in_transit
         if free > 0:
             return free
         # A standing backlog never leaves a slot free. But only a worker whose tasks do end may
         # fetch, or a long one would keep the lock idle.
         is_quick = free < 0 and started - self._samples[0][1] >= -free
         since, started_then = self._ready_since or (now, started)
-        is_overdue = now > since + _COURTESY and started > started_then
-        return max(0, slots - unstarted) if is_quick or is_overdue else 0
+        is_overdue = now > since + _COURTESY and started > started_then + unstarted
+        return max(0, self._slots - unstarted) if is_quick or is_overdue else 0
 
     def note_fetch(self) -> None:
-        self._ready_since = None
+        self._fetched, self._ready_since = self._fetched + 1, None

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from celery import states
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 from celery.signals import task_revoked
@@ -13,7 +14,7 @@ from kombu.utils.uuid import uuid
 
 from .. import signals
 from ..db import keys, waiters
-from ..db.records import FOR_MESSAGE, FOR_WAITER, Lock, LockRequest
+from ..db.records import FOR_MESSAGE, FOR_WAITER, Lock, LockRequest, as_microseconds
 from ..db.store import Store, batches
 from ..db.waiters import Waiter
 from ..errors import LockHeld
@@ -24,7 +25,7 @@ from . import headers
 from .broker import Broker
 from .headers import Header
 from .messages import Envelope, LocalMessage
-from .results import mark_unrun
+from .results import mark_unrun, stored_result
 
 logger = logging.getLogger("celery_dblock")
 
@@ -104,7 +105,7 @@ class Endings:
         return True
 
     def _resend(self, waiter: Waiter, envelope: Envelope) -> bool:
-        """Publish an absorbed send, unless the copy that absorbed it still has its reservation."""
+        """Publish an absorbed send, unless the copy that absorbed it may still run, or has."""
         call, header = self._acquirer.manager.call, Header.read(envelope.headers)
         revoked = self._consumer.controller.state.revoked if self._consumer else ()
         changes = {}
@@ -115,6 +116,14 @@ class Endings:
                 if row.running and row.task_id == waiter.task_id:
                     call(waiters.reschedule, waiter.attempt, ends_at=row.expires_at)
                     return False
+            if any(
+                copy.ending == waiters.EXPIRED for copy in call(waiters.of_tasks, [waiter.task_id])
+            ):
+                later = waiter.now + as_microseconds(DEFAULT_TTL)  # that copy is itself a waiter
+                call(waiters.reschedule, waiter.attempt, ends_at=later)
+                return False
+            if stored_result(self._app, waiter.task_id).get("status") == states.SUCCESS:
+                return True
         logger.warning(
             "Sending %s[%s], since the copy that absorbed it never finished",
             *(waiter.task_name, changes.get("id", waiter.task_id)),

@@ -26,7 +26,7 @@ class Header:
     # From the sender.
     send_id: str = ""
     sender: str = ""
-    sent_at: int = 0  # rises with each send of its sender, and includes any countdown
+    sent_at: int = 0  # rises with each send of its sender
     wall_clock: float = 0.0
     has_new_id: bool = False  # no earlier send can have had its task id
     locks: list[Any] = field(default_factory=list)  # in place of those that its arguments give
@@ -37,7 +37,8 @@ class Header:
     attempt: str = ""
     generation: str = ""  # the retry and replacement that ``attempt`` belongs to
     redelivered: bool = False
-    too_large: bool = False
+    is_unstorable: bool = False
+    is_rejected: bool = False
     requeues: int = 0
     delay: float = 0.0
     waited: float = 0.0
@@ -45,7 +46,8 @@ class Header:
     @classmethod
     def new(cls, delay: float = 0) -> "Header":
         clock = _clock(os.getpid())
-        return cls(os.urandom(14).hex(), clock.name, clock.read() + as_microseconds(delay), time())
+        # A trigger that is meant for later is not outdated by one that is sent for now.
+        return cls(os.urandom(14).hex(), f"{clock.name}+{round(delay)}", clock.read(), time())
 
     @classmethod
     def read(cls, headers: Any) -> "Header":

@@ -17,12 +17,12 @@ from kombu.utils.uuid import uuid
 from ..background import Background
 from ..db import keys, waiters
 from ..db.waiters import NewWaiter
-from ..errors import ConfigurationError, DBLockError
+from ..errors import ConfigurationError, DBLockError, StoreUnavailable
 from ..locks.acquirer import Acquirer
 from .broker import Broker
 from .headers import Header
 from .messages import Envelope
-from .storing import Terms, TooLarge, new_waiter, store_all
+from .storing import Terms, new_waiter, store_all
 
 logger = logging.getLogger("celery_dblock")
 
@@ -79,7 +79,6 @@ class Intake:
             try:
                 new = self._new_waiter(parcel, parcel.terms, {new.attempt for _, new, _ in batch})
             except Exception as error:  # a header of any type may resist encoding
-                parcel.header.too_large = isinstance(error, TooLarge)
                 self._give_up(parcel, error)
                 continue
             batch.append((parcel, new, parcel.terms))
@@ -107,6 +106,7 @@ class Intake:
         return new_waiter(self._app, self._broker, envelope, parcel.queue, parcel.about, terms)
 
     def _give_up(self, parcel: Parcel, error: Exception) -> None:
+        parcel.header.is_unstorable = not isinstance(error, StoreUnavailable)
         name = f"{parcel.about['task']}[{parcel.about['id']}]"
         logger.error("Task %s is requeued, since it cannot be stored: %s", name, explain(error))
         self._pass_on(parcel._replace(terms=None))

@@ -103,9 +103,9 @@ class LocalMessage(Message):
 class Interceptor:
     """Stands in for a producer, and gives the task's message to ``keep`` in place of the broker."""
 
-    def __init__(self, producer: Any, keep: Callable[[Envelope, str], None]) -> None:
+    def __init__(self, producer: Any, keep: Callable[[Envelope], None]) -> None:
         self._producer = producer
-        self._keep: Callable[[Envelope, str], None] | None = keep
+        self._keep: Callable[[Envelope], None] | None = keep
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -126,8 +126,7 @@ class Interceptor:
         message.delivery_info = {"exchange": exchange, "routing_key": routing_key}
         for name in ("retry", "timeout", "confirm_timeout", "mandatory", "immediate"):
             options.pop(name, None)
-        queues = options.pop("declare", None)
-        return keep(Envelope.of(message), queues[0].name if queues else routing_key)
+        return keep(Envelope.of(message))
 
 
 def stamp_keys(stamps: Mapping[str, Any] | None) -> list[str]:

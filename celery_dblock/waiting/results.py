@@ -1,9 +1,17 @@
-"""Stores the state of a task that is not going to run, and fails the canvas around it."""
+"""What the result backend knows of a task, and what it is told of one that will not run."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from celery import states
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from celery.exceptions import SoftTimeLimitExceeded
+
+from ..errors import LeaseLost
+
+logger = logging.getLogger("celery_dblock")
 
 
 def mark_unrun(app: Any, task: Any, request: Any, error: Exception) -> None:
@@ -27,6 +35,20 @@ def mark_unrun(app: Any, task: Any, request: Any, error: Exception) -> None:
 def ignores_result(task: Any, request: Any) -> bool:
     asked = vars(request).get("ignore_result")
     return bool(task.ignore_result if asked is None else asked)
+
+
+def stored_result(task_or_app: Any, task_id: str) -> Any:
+    """Empty if the result backend cannot say."""
+    backend = task_or_app.backend
+    if isinstance(backend, DisabledBackend | RPCBackend):
+        return {}
+    try:
+        return backend.get_task_meta(task_id, cache=False)
+    except (SoftTimeLimitExceeded, LeaseLost):
+        raise
+    except Exception as error:  # each backend has errors of its own
+        logger.warning("Cannot ask the result backend about %s: %s", task_id, type(error).__name__)
+        return {}
 
 
 def _group_members(signatures: Any, nested: bool = False) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 Waiters are taken in order. One that cannot start holds back the tags that block it, as if it held
 them already, so no later waiter takes them first. Its other tags stay open to later waiters,
-until one of those blocks it in turn: from then on it holds back all of its tags.
+until one of those blocks it in turn: from then on it holds those back too.
 """
 
 from collections import defaultdict
@@ -22,6 +22,7 @@ class Schedule:
     start: list[Waiter] = field(default_factory=list)
     stop: Holders = field(default_factory=list)
     stale: list[Waiter] = field(default_factory=list)
+    full: set[str] = field(default_factory=set)  # digests of the tags that no later waiter can have
     look_again_in: dict[str, float] = field(default_factory=dict)  # by the tag's digest
 
 
@@ -44,11 +45,13 @@ def schedule(
             tags.hold_back(locks)
             if is_mine(waiter):
                 plan.start.append(waiter)
-                tags.close(locks)  # the next in its lane is unknown, and may be ahead of the rest
+                # The next in its lane is unknown, and may be ahead of the rest.
+                tags.close(lock for lock in locks if not lock.shared)
         else:
             rivals = [row for rows in blocked.values() for row in rows]
-            was_passed = any(tags.has_passed(row, waiter) for row in rivals)
-            tags.hold_back(locks if is_ordered or was_passed else blocked)
+            kept = (x for x in locks if any(tags.has_passed(row, waiter, x) for row in rivals))
+            tags.hold_back(locks if is_ordered else {*blocked, *kept})
+            plan.full.update(lock.digest for lock in blocked if lock.is_plain)
             _hurry(plan, waiter, blocked)
     return plan
 
@@ -71,7 +74,7 @@ def _hurry(plan: Schedule, waiter: Waiter, blocked: dict[Lock, Holders]) -> None
         for row in rows:
             if not row.running:
                 _look_again(plan, lock, row.cooldown_left)
-            elif waiter.policy == "replace" and lock.limit == 1 and not lock.shared:
+            elif waiter.policy == "replace" and lock.is_plain:
                 if row.age < _YOUNGEST_TO_STOP:
                     _look_again(plan, lock, _YOUNGEST_TO_STOP - row.age)
                 elif not row.reserved:
@@ -109,10 +112,9 @@ class _Tags:
             for row in self._holders[lock.digest]
         )
 
-    def has_passed(self, row: Row, waiter: Waiter) -> bool:
-        """A holder of all the waiter's tags cannot have passed it on one of them."""
-        wanted = {lock.digest for lock in waiter.wanted}
-        return row.acquired_at > waiter.since and not wanted <= self._held_by[row.owner]
+    def has_passed(self, row: Row, waiter: Waiter, lock: Lock) -> bool:
+        """A holder that has this lock too frees it as it ends, so there is no need to keep it."""
+        return row.acquired_at > waiter.since and lock.digest not in self._held_by[row.owner]
 
     def blocked(self, waiter: Waiter) -> dict[Lock, Holders]:
         """The locks that it cannot have, each with the holders in its way."""

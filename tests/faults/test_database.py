@@ -132,13 +132,15 @@ def test_lost_replies_cause_no_refusal_and_no_leak(deploy, proxy, reset):
     wait_until(lambda: not proxy.direct.locks(), 20)
 
 
-def test_a_take_that_is_interrupted_leaks_nothing(deploy, proxy):
+def test_a_request_that_its_task_gives_up_on_leaks_nothing(deploy, proxy):
     setup = deploy(url=proxy.url, task={"soft_time_limit": 1})
     assert setup.job.delay(key="warm").get(20) == "warm"
     proxy.lose_reply_to(b"INSERT INTO", reset=False)
-    setup.job.delay().get(20, propagate=False)
+    result = setup.job.delay()
+    setup.worker.assert_log_exists("waits for the lock database")
     assert not setup.journal.events("start", key="k")
     assert "job:k" in [lock.tag for lock in proxy.direct.locks()]
+    assert result.get(30) == "k"
     wait_until(lambda: not proxy.direct.locks(), 20)
 
 

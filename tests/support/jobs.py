@@ -155,6 +155,7 @@ ENDINGS = {
     "reject": _raiser(lambda: Reject(requeue=False)),
     "exit": _raiser(SystemExit),
     "retry": lambda task, key: task.retry(countdown=0),
+    "retry later": lambda task, key: task.retry(countdown=2),
     "retry and return": lambda task, key: task.retry(countdown=0, throw=False) and key,
     "replace": lambda task, key: task.replace(task.si(key=key)),
     "unserializable": lambda task, key: object(),

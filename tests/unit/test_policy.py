@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import pytest
 
@@ -12,10 +13,10 @@ from celery_dblock.locks.lease import Hold
 from celery_dblock.locks.tags import locks_on
 from celery_dblock.tasks.options import Options
 from celery_dblock.tasks.policy import on_conflict
-from celery_dblock.waiting.dispatcher import survey
 from celery_dblock.waiting.endings import claim_request
 from celery_dblock.waiting.schedule import schedule
 from celery_dblock.waiting.storing import Terms, store_all
+from celery_dblock.waiting.survey import survey
 from tests.support.rows import new_waiter
 
 CALLERS = ("worker", "broadcast", "eager", "errback", "direct")
@@ -38,6 +39,30 @@ CALLERS = ("worker", "broadcast", "eager", "errback", "direct")
 def test_what_becomes_of_a_call_that_is_refused(options, follows_holder, actions):
     decided = [on_conflict(Options.check(options), caller, follows_holder) for caller in CALLERS]
     assert decided == actions.split()
+
+
+def planned(call, *tags):
+    found = call(survey, [lock.digest for lock in locks_on(list(tags))])
+    return found, [w.task_id for w in schedule(found.heads, found.holders, bool).start]
+
+
+def test_a_tenant_at_its_limit_keeps_no_slot_from_others_though_each_task_has_a_tag_of_its_own():
+    locker, exports = Locker("sqlite://"), Tag("exports", limit=4)
+    call = locker._acquirer.manager.call
+    for name, team in [*((f"doc {n}", "big") for n in range(5)), ("small doc", "small")]:
+        call(waiters.add, [new_waiter(name, [exports, team, name])])
+    time.sleep(0.002)  # SQLite's clock counts milliseconds
+    assert locker.try_acquire([exports, "big", "another doc"])
+    assert planned(call, "exports")[1] == ["small doc"]
+
+
+def test_a_survey_stays_small_and_in_order_when_each_waiter_is_a_lane_of_its_own():
+    call = Locker("sqlite://")._acquirer.manager.call
+    for number in range(2000):
+        call(waiters.add, [new_waiter(str(number), [Tag("index", shared=True), f"doc {number}"])])
+    found, started = planned(call, "index")
+    assert len(found.heads) < 60
+    assert started[:3] == ["0", "1", "2"]
 
 
 class Model:
@@ -77,7 +102,7 @@ class Model:
 
     def dispatch(self):
         digests = {lock.digest for _, _, locks in self.kinds for lock in locks}
-        heads, holders, _ = self.call(survey, digests)
+        heads, holders, *_ = self.call(survey, digests)
         plan = schedule(heads, holders, lambda _waiter: True)
         for head in plan.start:
             self._start(self.waiting.pop(head.attempt))  # so none runs twice, or once superseded

@@ -182,7 +182,7 @@ def test_endless_triggers_run_once_every_debounce_max(flows):
 
 @pytest.mark.parametrize("pool", ["prefork", "solo", "threads", "gevent"])
 def test_a_new_build_stops_the_running_one_and_its_subprocesses(flows, pool):
-    setup = flows(pool=pool, workers=2, conf={"worker_prefetch_multiplier": 1})
+    setup = flows(pool=pool, concurrency=2 if pool == "gevent" else 1)
     old = setup.task("compile").delay(0, spawns=True, gate="never")
     setup.journal.wait("start")
     child = psutil.Process(setup.journal.wait("spawned").child)
@@ -206,6 +206,19 @@ def test_a_build_that_will_not_stop_is_killed_and_not_delivered_again(flows):
     with pytest.raises(TaskRevokedError, match="killed"):
         old.get(20)
     assert stays_true(lambda: seen(setup, "n")[-1] == 1, 1)
+
+
+def test_an_older_builds_retry_does_not_stop_a_newer_build(deploy):
+    setup = deploy({"on_conflict": "replace"})
+    with setup.locker.hold("job:k"):
+        setup.job.delay(then="retry later")
+    old = setup.app.AsyncResult(setup.journal.wait("end").id)
+    wait_until(lambda: old.state == "RETRY")
+    new = setup.job.delay(gate="gate")
+    with pytest.raises(LockHeld, match="newer copy"):
+        old.get(20)
+    setup.journal.open_gate()
+    assert new.get(20) == "k"
 
 
 def test_a_holder_that_cannot_be_stopped_is_waited_for_and_the_newest_build_runs(flows):

@@ -174,6 +174,47 @@ def test_a_lease_that_outlives_its_task_is_a_rival_and_no_predecessor(deploy):
         setup.job.delay().get(20)
 
 
+def with_dead_letters(plan):
+    app = jobs.build(plan)
+    name = app.conf.task_default_queue
+    arguments = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{name}.dead"}
+    media = Exchange(f"{name}.media", "topic")
+    app.conf.task_queues = [Queue(name, media, "video.#", queue_arguments=arguments)]
+    app.conf.task_routes = {"job": {"exchange": media.name, "routing_key": "video.cut"}}
+    return app
+
+
+@pytest.mark.parametrize("lock", [QUEUE, {"ordered": True}])
+def test_a_waiter_that_an_exchange_routed_runs_and_is_dead_lettered_if_rejected(deploy, lock):
+    builder = f"{__name__}:with_dead_letters"
+    setup = deploy(lock, task={"acks_late": True}, broker="rabbitmq", builder=builder)
+    with setup.app.connection() as connection:
+        dead = Queue(f"{setup.app.conf.task_default_queue}.dead")(connection.default_channel)
+        dead.declare()
+        with setup.locker.hold("job:k"):
+            waiter = setup.job.delay(then="reject")
+            setup.until_waiting(1)
+        assert wait_until(dead.get).headers["id"] == waiter.id
+    assert setup.started() == [waiter.id]
+
+
+def test_a_senders_other_name_for_the_broker_outlives_the_worker_that_learnt_it(deploy):
+    setup = deploy({"ordered": True}, workers=0)
+    renamed = {"conf": {"dblock_broker_name": "another spelling"}}
+    first = setup.start(**renamed)
+    assert setup.job.delay().get(20) == "k"
+    with setup.locker.hold("job:k"):
+        waiter = setup.job.delay()
+        first.destroy()
+        setup.app.control.purge()
+    setup.start(**renamed)
+    assert waiter.get(20) == "k"
+
+
+def test_a_debounced_message_that_is_too_large_to_store_still_runs(deploy):
+    assert deploy({"debounce": 0.1}).job.delay("x" * 5 * 2**20).get(30) == "k"
+
+
 def with_shared_exchanges(plan):
     app = jobs.build(plan)
     name = app.conf.task_default_queue

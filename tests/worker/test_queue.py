@@ -191,3 +191,37 @@ def test_a_task_that_blocks_for_a_tag_is_not_stuck_behind_a_waiter_that_needs_it
     wait_until(setup.held)
     assert setup.task("blocks").delay().get(20) == "k"
     assert len(setup.locker.waiters()) == 1
+
+
+def test_an_idle_worker_takes_over_a_waiter_that_a_busy_one_has_fetched(deploy):
+    setup = deploy(QUEUE, concurrency=1, backend=None)
+    with setup.locker.hold("job:k"):
+        setup.job.delay()
+        setup.until_waiting(1)
+        for seconds in [0.02] * 100 + [200] * 4:
+            setup.task("naps").delay(seconds)
+        setup.journal.wait("nap", 97)
+        setup.task("naps").delay(200)
+    setup.journal.wait("nap", 101)
+    setup.start(concurrency=4)
+    setup.journal.wait("end", timeout=10)
+
+
+def test_hand_overs_do_not_starve_the_solo_pools_other_tasks(deploy):
+    setup = deploy(QUEUE, pool="solo")
+    with setup.locker.hold([f"job:{key}" for key in "abcde"]):
+        for key in "abcde":
+            setup.job.delay(key=key, seconds=1.3)
+        setup.until_waiting(5)
+    setup.journal.wait("start")
+    setup.task("plain").delay().get(20)
+    assert setup.journal.count("end") < 4
+
+
+def test_waiters_on_many_tags_start_at_their_rate_limit_and_not_at_the_polls_pace(deploy):
+    setup = deploy(QUEUE, task={"rate_limit": "1000/s"}, backend=None)
+    with setup.locker.hold([f"job:{key}" for key in range(30)]):
+        for key in range(30):
+            setup.job.delay(key=key)
+        setup.until_waiting(30)
+    assert setup.journal.wait("end", 30).at - setup.journal.wait("start").at < 4

@@ -143,6 +143,17 @@ def test_a_send_that_a_running_copy_absorbed_runs_only_if_that_copy_dies(deploy,
     assert stays_true(lambda: len(setup.started()) == 1 + (ending == "kill"), 4)
 
 
+def test_a_send_that_a_long_waiter_absorbed_does_not_run_as_well(deploy):
+    setup = deploy({**UNIQUE, "on_conflict": "queue"}, conf={"dblock_unique_ttl": 2})
+    with setup.locker.hold("job:k"):
+        first = setup.job.delay()
+        assert setup.job.delay().deduplicated
+        setup.until_waiting(1)
+        assert stays_true(lambda: setup.journal.count("arrived") == 1, 4)
+    first.get(20)
+    assert stays_true(lambda: setup.started() == [first.id], 1)
+
+
 def test_a_send_right_after_a_revoke_runs(deploy):
     setup = deploy(UNIQUE, backend=None)
     for number in range(20):
