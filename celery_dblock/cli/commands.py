@@ -3,6 +3,7 @@
 import gc
 import os
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import click
@@ -19,6 +20,7 @@ from ..waiting import endings
 from ..waiting.broker import Broker
 from . import listing
 from .check import diagnose
+from .release import still_there, stop_and_free
 
 
 class _Commands(click.Group):
@@ -97,18 +99,24 @@ def migrate() -> None:
 @dblock.command()
 @click.argument("tag")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-def release(tag: str, yes: bool) -> None:
-    """Free TAG whoever holds it. A task that still runs is stopped at its next renewal."""
-    ask = _acquirer().manager.call
-    rows = ask(Store.blockers, valid_tag(tag))
+@click.option("--force", is_flag=True, help="Free it at once, even while its holder runs.")
+def release(tag: str, yes: bool, force: bool) -> None:
+    """Stop TAG's holder and wait for it to end. Also ends the tag's cooldown and reservations."""
+    acquirer = _acquirer()
+    rows = acquirer.manager.call(Store.blockers, valid_tag(tag))
     if not rows:
         raise click.ClickException(f"{tag!r} is not held")
     click.echo(listing.as_table(rows))
     if not yes:
-        click.confirm("Release it? Another copy may start before this one stops", abort=True)
+        risk = "Another copy may start before this one stops" if force else "Its task is stopped"
+        click.confirm(f"Release it? {risk}", abort=True)
     # Only what was shown: the tag may have changed hands while the question was open.
-    if not ask(Store.evict, rows):
+    if not (rows := still_there(acquirer, rows)):
         raise click.ClickException(f"that holder of {tag!r} has gone; nothing was released")
+    if force:
+        acquirer.manager.call(Store.evict, rows)
+    else:
+        stop_and_free(acquirer, rows, partial(click.echo, err=True))
     click.echo(f"Released {tag!r}.")
 
 

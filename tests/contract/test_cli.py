@@ -1,14 +1,16 @@
 import json
+import os
 import re
 import subprocess
 import sys
 from datetime import datetime
 
 import pytest
+from celery import Celery
 from click.testing import CliRunner
 from sqlalchemy import create_engine, inspect, make_url, text
 
-from celery_dblock import Locker, LockInfo
+from celery_dblock import Locker, LockInfo, single_instance
 from celery_dblock.cli import dblock
 from tests.support.processes import free_port
 from tests.support.rows import fill
@@ -47,8 +49,53 @@ def test_release_shows_the_holder_and_asks(url, locker):
     declined = run(url, "release", "a", typed="n\n")
     assert (declined.exit_code, len(locker.locks())) == (1, 1)
     assert f":{locker.locks()[0].pid}" in declined.output
-    assert run(url, "release", "a", typed="y\n").exit_code == 0
+    assert run(url, "release", "a", "--force", typed="y\n").exit_code == 0
     assert "is not held" in run(url, "release", "a", "--yes").output
+
+
+def test_release_leaves_a_locker_its_lock_and_says_what_to_do(url, locker):
+    lease = locker.try_acquire("a", ttl=10)
+    result = run(url, "release", "a", "--yes")
+    assert result.exit_code == 1
+    assert f":{os.getpid()}, which has not stopped" in result.output
+    assert "--force" in result.output
+    assert [lock.token for lock in locker.locks()] == [lease.token]
+
+
+def test_release_waits_for_the_lease_of_a_vanished_holder(sqlite):
+    locker = Locker(url := sqlite.new_database())
+    lease = locker.try_acquire("a", ttl=5, renew=False)
+    assert run(url, "release", "a", "--yes").exit_code == 0
+    assert lease.lost
+
+
+def test_release_spares_a_holder_that_was_not_shown(url, locker, monkeypatch):
+    first = locker.try_acquire("a")
+    monkeypatch.setattr(
+        "click.confirm", lambda *_, **__: first.release() or locker.try_acquire("a")
+    )
+    assert "has gone" in run(url, "release", "a", "--force").output
+    assert len(locker.locks()) == 1
+
+
+def test_list_finds_a_task_by_name_and_release_ends_its_cooldown_and_reservation(url):
+    app = Celery(broker="memory://", set_as_current=False)
+    app.conf.dblock_url = url
+
+    @app.task(name="shop.tasks.charge", shared=False)
+    @single_instance(tag="acct:{number}", min_hold=600, unique=True)
+    def charge(number): ...
+
+    charge.apply([1])
+    charge.delay(1)
+    for pattern in ("shop.tasks.charge", "*.charge"):
+        listed = run(url, "list", pattern).output
+        assert re.findall(r"(acct:1) .* \((\w+)\)", listed) == [
+            ("acct:1", "cooldown"),
+            ("acct:1", "unique"),
+        ]
+    assert run(url, "release", "acct:1", "--yes").exit_code == 0
+    assert not charge.lock_status(1).busy
 
 
 def test_schema_is_the_table_that_locks_need_and_looking_creates_none(url):
