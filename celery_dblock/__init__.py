@@ -14,6 +14,7 @@ from .tasks import worker as _worker  # noqa: F401 (registers itself)
 from .tasks.apps import get_locker
 from .tasks.declare import SingleInstanceTask, single_instance
 from .tasks.run import current_lease
+from .tasks.status import LockStatus
 
 if TYPE_CHECKING:
     from .db.tables import metadata
@@ -34,6 +35,7 @@ __all__ = [
     "LeaseLost",
     "LockHeld",
     "LockInfo",
+    "LockStatus",
     "Locker",
     "SingleInstanceTask",
     "StoreUnavailable",

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 from celery import Task
-from celery._state import get_current_worker_task
+from celery._state import get_current_app, get_current_worker_task
 from celery.app import control, utils
 from celery.utils.functional import maybe_list
 
@@ -14,6 +14,11 @@ from celery.utils.functional import maybe_list
 def running_task() -> Any:
     """The task that the worker is running here, even from inside a direct call of another."""
     return get_current_worker_task()
+
+
+def current_app() -> Any:
+    """The app itself. Celery's proxy would lead to another app on another thread."""
+    return get_current_app()
 
 
 def on_task_class(callback: Callable[[Any], None]) -> None:

@@ -15,6 +15,7 @@ from ..values import Duration
 from .options import Limit, OnConflict, OnLost, Options, Scope, TagSource
 from .run import is_under_lock
 from .spec import DECLARATION, Spec, naming
+from .status import LockStatus
 from .wiring import require_plain_function
 
 P = ParamSpec("P")
@@ -48,6 +49,8 @@ class SingleInstanceTask(_Task):
         lock_debounce: Duration
         lock_debounce_max: Duration
         lock_scope: str
+
+        def lock_status(self, /, *args: Any, **kwargs: Any) -> LockStatus: ...
 
 
 @overload

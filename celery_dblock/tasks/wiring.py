@@ -21,6 +21,7 @@ from .request import request_class
 from .run import end_run, run_locked
 from .sending import Send
 from .spec import DECLARATION, Spec, is_locked, naming, options_of, spec_of
+from .status import lock_status
 from .succession import forgotten
 
 _is_locked_by_name: dict[str, bool] = {}
@@ -69,6 +70,8 @@ def _wrap_class(cls: Any) -> None:
     cls._dblock_body = body
     cls._dblock_replaced = {name: vars(cls).get(name) for name in ("run", "Request", *_AROUND)}
     cls.run = _LockedRun(cls)
+    if not hasattr(cls, "lock_status"):
+        cls.lock_status = lock_status
     cls.Request = request_class(_as_written(cls, "Request"))
     for name, around in _AROUND.items():
         setattr(cls, name, _wrapper(cls, name, around))

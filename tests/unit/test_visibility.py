@@ -1,6 +1,10 @@
 import pytest
+from opentelemetry.instrumentation.celery import CeleryInstrumentor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from celery_dblock import current_lease, signals, single_instance
 from celery_dblock.opentelemetry import instrument
@@ -84,3 +88,27 @@ def test_a_skip_is_one_log_line_whatever_the_tag(task, locker, caplog):
     (line,) = [record.getMessage() for record in caplog.records if record.name == "celery_dblock"]
     assert line.isprintable()
     assert repr(text) in line
+
+
+def test_a_span_has_its_own_tasks_outcome_and_wait(task, locker, go_through_everything):
+    @task(name="inner")
+    @single_instance(unique=True)
+    def inner(): ...
+
+    @task(name="outer")
+    def outer():
+        inner()
+        inner.delay(), inner.delay()
+
+    provider = TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter := InMemorySpanExporter()))
+    instrument(MeterProvider())
+    CeleryInstrumentor().instrument(tracer_provider=provider)
+    try:
+        go_through_everything()
+        outer.apply().get()
+    finally:
+        CeleryInstrumentor().uninstrument()
+    runs = [span.attributes for span in exporter.get_finished_spans() if "run/" in span.name]
+    assert [run.get("dblock.outcome") for run in runs] == ["acquired", "skipped", "lost", None]
+    assert 0 < runs[0]["dblock.wait.duration"] < 30

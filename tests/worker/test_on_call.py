@@ -1,0 +1,60 @@
+"""What an operator sees of a live worker, and can do to it."""
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from celery_dblock.cli import dblock
+from tests.support.processes import is_alive
+from tests.support.waiting import wait_until
+
+
+def release(setup, *arguments):
+    return CliRunner().invoke(dblock, ["--url", setup.app.conf.dblock_url, "release", *arguments])
+
+
+@pytest.mark.parametrize(
+    ("pool", "how"), [("prefork", "sleep"), ("prefork", "gil"), ("threads", "nap")]
+)
+def test_release_returns_once_the_holder_has_ended_for_good(deploy, pool, how):
+    setup = deploy(
+        {"ttl": 12, "min_hold": 600, "unique": True}, task={"autoretry": True}, pool=pool
+    )
+    hung = setup.job.delay(seconds=100, how=how)
+    pid = setup.journal.wait("start").pid
+    assert release(setup, "job:k", "--yes").exit_code == 0
+    assert (
+        setup.journal.count("end")
+        or not psutil.pid_exists(pid)
+        or not is_alive(psutil.Process(pid))
+    )
+    assert not setup.job.lock_status().busy
+    wait_until(lambda: hung.state == "REVOKED")
+    assert setup.job.delay().get(30) == "k"
+    assert setup.journal.count("start") == 2
+
+
+def test_release_frees_a_task_that_continues_only_by_force(deploy):
+    setup = deploy({"ttl": 6, "on_lost": "continue"})
+    result = setup.job.delay(gate="gate")
+    setup.journal.wait("start")
+    refused = release(setup, "job:k", "--yes")
+    assert (refused.exit_code, setup.held()) == (1, ["job:k"])
+    assert "on_lost='continue'" in refused.output
+    assert (release(setup, "job:k", "--yes", "--force").exit_code, setup.held()) == (0, [])
+    setup.journal.open_gate()
+    assert result.get(30) == "k"
+
+
+def test_status_follows_a_task_from_waiting_to_running(deploy):
+    setup = deploy({"on_conflict": "queue"}, task={"acks_late": True})
+    lease = setup.locker.try_acquire("job:k")
+    results = [setup.job.delay(gate="gate") for _ in range(3)]
+    wait_until(lambda: setup.job.lock_status().waiting == 3)
+    lease.release()
+    started = setup.journal.wait("start")
+    status = setup.job.lock_status()
+    assert ([lock.task_id for lock in status.running], status.waiting) == ([started.id], 2)
+    setup.journal.open_gate()
+    assert [result.get(30) for result in results] == ["k"] * 3
+    wait_until(lambda: not setup.job.lock_status().busy)
