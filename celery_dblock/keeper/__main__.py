@@ -61,6 +61,7 @@ def main() -> None:
     outbox = _Outbox(pipe)
     logging.getLogger("celery_dblock").addHandler(outbox)
     keeper = Keeper(database, orders.worker_pid, orders.address.owner_prefix, outbox.send)
+    keeper.manager.renewer.long_holds.warn_after = orders.warn_after
     if orders.is_replacement:
         keeper.recover()
     server = Server(keeper, socket.socket(fileno=orders.listener_fd), orders.address.secret)

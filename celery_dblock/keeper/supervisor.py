@@ -41,6 +41,7 @@ class Orders(NamedTuple):
     worker_pid: int
     ttl: float
     is_replacement: bool = False
+    warn_after: float | None = None
 
 
 class Supervisor:
@@ -52,6 +53,7 @@ class Supervisor:
         engine_options: Mapping[str, Any],
         on_relay: Callable[[Any], None],
         ttl: float = DEFAULT_TTL,
+        warn_after: float | None = None,
     ) -> None:
         self._on_relay = on_relay
         try:
@@ -69,6 +71,7 @@ class Supervisor:
         self._orders = Orders(
             *(url, table, create_table, engine_options),
             *(self.address, self._listener.fileno(), os.getpid(), ttl),
+            warn_after=warn_after,
         )
         self._stopping = False
         # A pool child forked in mid-spawn would keep the keeper's end of the pipes open.
@@ -102,6 +105,7 @@ class Supervisor:
         with self._spawning:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _LAUNCHER, "celery_dblock.keeper", *path],
+                env={**os.environ, "OTEL_SDK_DISABLED": "true"},  # or each renewal is a trace
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[self._listener.fileno()],

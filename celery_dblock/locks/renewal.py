@@ -10,6 +10,7 @@ from ..background import Background
 from ..db.records import MICROSECONDS, RENEW_AFTER, STOP_GRACE, Grant
 from ..db.store import Store, batches
 from ..errors import DBLockError
+from .long_holds import LongHolds
 
 logger = logging.getLogger("celery_dblock")
 
@@ -21,6 +22,7 @@ class Renewer:
 
     def __init__(self, store: Store, alarm: Callable[[Grant, bool], None]) -> None:
         self.grants: dict[str, Grant] = {}
+        self.long_holds = LongHolds(store)
         self._store = store
         self._alarm = alarm
         self._alarmed_at: dict[str, float] = {}
@@ -79,6 +81,7 @@ class Renewer:
                 if grant.owner in owners:
                     grant.stopped = True
                     self._deadlines.run_by(0)
+            self.long_holds.check(self._trusted())
         return now + _STOP_POLL if self.grants else inf
 
     def _trusted(self) -> list[Grant]:

@@ -1,7 +1,7 @@
 """Each Celery app's Locker."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from celery import Celery, current_app
 
@@ -10,7 +10,7 @@ from ..keeper.client import KeeperClient
 from ..keeper.wire import Address
 from ..locks.acquirer import Acquirer
 from ..locks.locker import Locker, LockerOn
-from ..locks.manager import LeaseManager
+from ..locks.manager import LeaseManager, LocalManager
 from ..waiting.broker import Broker
 from . import events
 from .settings import KEEPER_SETTING, Settings
@@ -44,7 +44,11 @@ class AppAcquirer(Acquirer):
         return Broker(self._app)
 
     def _new_manager(self) -> LeaseManager:
-        return KeeperClient(self.keeper) if self.keeper else super()._new_manager()
+        if self.keeper:
+            return KeeperClient(self.keeper)
+        manager = cast(LocalManager, super()._new_manager())
+        manager.renewer.long_holds.warn_after = self.settings.warn_after
+        return manager
 
 
 def get_locker(app: "Celery[Any] | None" = None) -> Locker:

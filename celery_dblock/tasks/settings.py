@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, Any] = {
     "dblock_engine_options": None,
     "dblock_purge_every": 300,
     "dblock_unique_ttl": 600,
+    "dblock_warn_after": 3600,
 }
 # Settings that every app in this process takes instead of its own. The pytest fixture sets them.
 forced: dict[str, Any] = {}
@@ -39,10 +40,11 @@ class Settings:
     engine_options: Mapping[str, Any]
     purge_every: float | None
     unique_ttl: float
+    warn_after: float | None
 
     @classmethod
     def read(cls, conf: Any, **overrides: Any) -> "Settings":
-        url, ttl, table, create_table, engine_options, purge_every, unique_ttl = (
+        url, ttl, table, create_table, engine_options, purge_every, unique_ttl, warn_after = (
             overrides.get(name) or setting(conf, name) for name in _DEFAULTS
         )
         if not url:
@@ -59,16 +61,20 @@ class Settings:
             )
         if not isinstance(engine_options, Mapping | None):
             raise ConfigurationError("dblock_engine_options must be a dict")
-        purges = str(purge_every).strip().lower() not in ("none", "")
         return cls(
             url,
             seconds("dblock_ttl", ttl),
             table,
             truth("dblock_create_table", create_table),
             dict(engine_options or {}),
-            seconds("dblock_purge_every", purge_every) if purges else None,
+            _seconds_or_none("dblock_purge_every", purge_every),
             seconds("dblock_unique_ttl", unique_ttl),
+            _seconds_or_none("dblock_warn_after", warn_after),
         )
+
+
+def _seconds_or_none(name: str, value: object) -> float | None:
+    return None if str(value).strip().lower() in ("none", "") else seconds(name, value)
 
 
 def setting(conf: Any, name: str) -> Any:

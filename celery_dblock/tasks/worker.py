@@ -82,6 +82,7 @@ def _start_keeper(worker: Any, acquirer: AppAcquirer) -> None:
         settings.engine_options,
         on_relay=events.receive,
         ttl=settings.ttl,
+        warn_after=settings.warn_after,
     )
     worker.app.conf[KEEPER_SETTING] = supervisor.address
     acquirer.use_keeper(supervisor.address)

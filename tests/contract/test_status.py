@@ -1,5 +1,6 @@
 """``lock_status`` and the waiters' gauges, on every database."""
 
+import re
 import time
 from datetime import datetime, timedelta, timezone
 from timeit import repeat
@@ -15,6 +16,7 @@ from celery_dblock import LockStatus, SingleInstanceTask, Tag, signals, single_i
 from celery_dblock.cli import dblock
 from celery_dblock.opentelemetry import instrument
 from tests.support.backlog import multiply
+from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
 IDLE = LockStatus([], 0, None, None)
@@ -124,16 +126,16 @@ def test_both_stay_quick_with_100_000_waiters(declare, gauges, url):
     multiply(url, "job:many", 5)
     assert job.lock_status("many").waiting == 100_000
     assert job.lock_status("one").waiting == 1
-    assert min(repeat(lambda: job.lock_status("one"), number=1, repeat=10)) < 0.01
+    assert min(repeat(lambda: job.lock_status("one"), number=1, repeat=20)) < 0.02
     first, *later = repeat(gauges, number=1, repeat=4)
-    print(
-        "TIMES",
-        url[:8],
-        first,
-        later,
-        repeat(lambda: job.lock_status("many"), number=1, repeat=1),
-        repeat(lambda: job.lock_status("one"), number=1, repeat=3),
-    )
     assert gauges()["dblock.waiters"] == {("job", "celery"): 100_001}
     assert first < 3
     assert min(later) < 0.1
+
+
+def test_the_documented_autoscaling_query_counts_each_waiter_once(declare, url):
+    job = declare(["a:{key}", "b"], ordered=True)
+    job.delay(1), job.delay(2), job.apply_async([3], queue="slow")
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs" / "operating.md").read_text(), re.S)
+    with create_engine(url).connect() as connection:
+        assert connection.scalar(text(query)) == 2

@@ -80,10 +80,11 @@ class Deployment:
             worker.destroy()
         self.app.close()
 
-    def celery(self, *arguments, conf=None, env=None, kind=Process, root=ROOT):
+    def celery(self, *arguments, conf=None, env=None, kind=Process, prefix=(), root=ROOT):
         plan = {**self.plan, "conf": {**self.plan["conf"], **(conf or {})}}
         process = kind(
             [
+                *prefix,
                 Path(sys.executable).with_name("celery"),
                 "-A",
                 "tests.support.worker_app",

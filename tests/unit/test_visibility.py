@@ -6,9 +6,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from celery_dblock import current_lease, signals, single_instance
+from celery_dblock import current_lease, get_locker, signals, single_instance
 from celery_dblock.opentelemetry import instrument
-from tests.support.waiting import wait_until
+from tests.support.waiting import stays_true, wait_until
 
 NAMES = ("acquired", "refused", "released", "lost")
 
@@ -112,3 +112,13 @@ def test_a_span_has_its_own_tasks_outcome_and_wait(task, locker, go_through_ever
     runs = [span.attributes for span in exporter.get_finished_spans() if "run/" in span.name]
     assert [run.get("dblock.outcome") for run in runs] == ["acquired", "skipped", "lost", None]
     assert 0 < runs[0]["dblock.wait.duration"] < 30
+
+
+@pytest.mark.parametrize(("warn_after", "warns"), [(0.1, True), (None, False)])
+def test_the_apps_locker_warns_of_a_long_hold_unless_told_not_to(app, caplog, warn_after, warns):
+    app.conf.dblock_warn_after = warn_after
+    with get_locker(app).hold("a\nb"):
+        if warns:
+            wait_until(lambda: r"'a\nb' is held by" in caplog.text)
+        else:
+            assert stays_true(lambda: "is held by" not in caplog.text, 1.5)

@@ -1,5 +1,9 @@
 """What an operator sees of a live worker, and can do to it."""
 
+import re
+import sys
+from pathlib import Path
+
 import psutil
 import pytest
 from click.testing import CliRunner
@@ -58,3 +62,34 @@ def test_status_follows_a_task_from_waiting_to_running(deploy):
     setup.journal.open_gate()
     assert [result.get(30) for result in results] == ["k"] * 3
     wait_until(lambda: not setup.job.lock_status().busy)
+
+
+def test_a_long_hold_gets_one_warning_in_each_period(deploy):
+    lock = {"tag": ["job:{key}", "other"], "unique": True}
+    setup = deploy(lock, conf={"dblock_warn_after": 2}, loglevel="WARNING")
+    result = setup.job.delay(gate="gate")
+    warning = rf"WARNING.*'job:k' is held by job\[{result.id}\] on .* for (\d+) s"
+    logs = wait_until(lambda: len(re.findall(warning, log := setup.workers[0].logs())) > 1 and log)
+    ages = [int(age) for age in re.findall(warning, logs)]
+    assert logs.count("is held by") == len({age // 2 for age in ages} - {0}) == len(ages)
+
+
+def test_auto_instrumentation_traces_the_task_and_not_the_keeper(deploy):
+    setup = deploy({"ttl": 2, "on_conflict": "queue"}, workers=0)
+    programs = Path(sys.executable).parent
+    worker = setup.deployment.celery(
+        *("worker", "-P", "solo", "-l", "INFO"),
+        prefix=[programs / "opentelemetry-instrument"],
+        env={
+            "OTEL_TRACES_EXPORTER": "console",
+            "OTEL_BSP_SCHEDULE_DELAY": "50",
+            "OTEL_METRICS_EXPORTER": "none",
+            "OTEL_LOGS_EXPORTER": "none",
+            "PYTHONUNBUFFERED": "1",
+        },
+    )
+    wait_until(lambda: " ready." in worker.logs(), 90)
+    at_start = len(worker.logs())
+    assert setup.job.delay(seconds=1).get(30) == "k"
+    wait_until(lambda: '"run/job"' in worker.logs())
+    assert "db.statement" not in worker.logs()[at_start:]
