@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
 from ..locks.acquirer import Acquirer
 from ..tasks.settings import Settings, setting
-from ..values import DEFAULT_TABLE, valid_tag
+from ..values import DEFAULT_TABLE, seconds, valid_tag
 from ..waiting import endings
 from ..waiting.broker import Broker
 from . import listing
@@ -118,6 +119,21 @@ def release(tag: str, yes: bool, force: bool) -> None:
     else:
         stop_and_free(acquirer, rows, partial(click.echo, err=True))
     click.echo(f"Released {tag!r}.")
+
+
+@dblock.command()
+@click.argument("tag")
+@click.argument("command", nargs=-1, required=True)
+@click.option("--wait", default="0", metavar="SECONDS", help="How long to wait for the tag.")
+def run(tag: str, command: tuple[str, ...], wait: str) -> None:
+    """Run a command while holding TAG. Write -- before the command.
+
+    Exits with the command's status, or with 75 if the tag is held.
+    """
+    from .run import run_locked  # every celery command imports this module
+
+    patience = seconds("--wait", wait, allow_zero=True)
+    sys.exit(run_locked(_settings(), valid_tag(tag), patience, command))
 
 
 @dblock.command()
