@@ -134,7 +134,8 @@ class MariaDB(MySQL):
         self.run(program("mariadb-install-db"), *self._basics(), normal_root, "--skip-test-db")
 
     def command(self):
-        return program("mariadbd"), *self._basics(), *self._addresses()
+        # As it starts, MariaDB deletes any other server's temporary tables in its tmpdir.
+        return program("mariadbd"), *self._basics(), *self._addresses(), f"--tmpdir={self.home}"
 
 
 class PostgreSQL(Server):
