@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from celery import Celery
+from celery.signals import after_task_publish
 
 from celery_dblock import single_instance
 
@@ -15,7 +16,7 @@ app.conf.update(
     dblock_table=os.environ["DEMO_TABLE"],
     broker_transport_options={
         "data_folder_in": f"{folder}/messages",
-        "data_folder_out": f"{folder}/messages",
+        "data_folder_out": f"{folder}/outbox",
         "processed_folder": f"{folder}/read",
         "control_folder": f"{folder}/control",
         "store_processed": True,
@@ -23,6 +24,13 @@ app.conf.update(
     },
     worker_enable_remote_control=False,
 )
+
+
+@after_task_publish.connect
+def post(**_):
+    """kombu's reader would take a file that is still being written, and lose the message."""
+    for message in (folder / "outbox").iterdir():
+        message.rename(folder / "messages" / message.name)
 
 
 @app.task(name="settle", bind=True)

@@ -122,7 +122,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with tempfile.TemporaryDirectory(prefix="dblock-demo-") as name, ExitStack() as cleanup:
         folder = Path(name)
-        for part in ("messages", "read", "control", "results"):
+        for part in ("outbox", "messages", "read", "control", "results"):
             (folder / part).mkdir()
         os.environ["DEMO_FOLDER"] = name
         os.environ["DEMO_URL"] = sys.argv[1] if sys.argv[1:] else f"sqlite:///{name}/locks.db"
