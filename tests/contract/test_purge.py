@@ -1,7 +1,10 @@
+import threading
+
 import pytest
 from sqlalchemy import create_engine, func, select, update
 
 from celery_dblock import metadata
+from celery_dblock.db.store import PURGE_BATCH, Store
 from tests.support.rows import fill
 from tests.support.waiting import wait_until
 
@@ -53,9 +56,24 @@ def test_a_release_counts_for_a_statement_whose_clock_is_older(locker, url, limi
     assert locker.try_acquire("a", limit=limit)
 
 
-def test_takers_keep_the_table_bounded_without_any_purge(locker, url):
-    fill(url, 600)
-    for number in range(800):
-        locker.try_acquire(f"tag {number % 3}").release()
-    # On SQLite, takes with no pause between them can keep a sweep out until it gives up.
-    wait_until(lambda: locker.try_acquire("tag 0").release() or count(url) == 3, timeout=60)
+def test_takers_keep_the_table_bounded_though_a_sweep_is_slow(locker, url, monkeypatch):
+    has_begun, may_go_on, purge_batch = threading.Event(), threading.Event(), Store.purge_batch
+
+    def slow_batch(store, after):
+        if not has_begun.is_set():
+            after = ""  # in place of a random key
+            has_begun.set()
+            may_go_on.wait(120)
+        return purge_batch(store, after)
+
+    def take():
+        locker.try_acquire([f"tag {number}" for number in range(10)]).release()
+
+    # Three batches: the slow one, one that the takes ask for meanwhile, and one to catch up.
+    fill(url, 2 * PURGE_BATCH + 100)
+    monkeypatch.setattr(Store, "purge_batch", slow_batch)
+    wait_until(lambda: take() or has_begun.is_set())
+    for _ in range(2 * PURGE_BATCH // 10):
+        take()
+    may_go_on.set()
+    wait_until(lambda: count(url) == 10)
