@@ -31,6 +31,7 @@ def parse():
     add("--faults", type=int, default=1000, help="in all (default: %(default)s)")
     add("--jobs", type=int, default=2, help="configurations at once (default: %(default)s)")
     add("--seed", type=int, default=1, help="fixes the load and the order of faults")
+    add("--keep", action="store_true", help="keep the histories and logs of a clean run too")
     return parser.parse_args()
 
 
@@ -82,7 +83,8 @@ def main():
     print(f"In all: {listed(totals)}; {time.monotonic() - began:.0f} s")
     if totals["violations"] or totals["unfinished"]:
         sys.exit(f"Kept {root}")
-    shutil.rmtree(root)
+    if not options.keep:
+        shutil.rmtree(root)
 
 
 if __name__ == "__main__":

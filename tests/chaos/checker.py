@@ -1,5 +1,6 @@
 """Finds violations of the guarantees in a history. Each excuse is stated where it is made."""
 
+import re
 from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
@@ -41,12 +42,23 @@ def check(history, counters=()):
         if value != increments:
             yield f"lost update: {tag} is {value} after {increments} fenced increments"
     yield from _leaks(history)
+    yield from _crashes(history)
     yield from _repeats(history)
     yield from losses(history)
 
 
 def _name(event):
     return f"{event.task}[{event.id}] (send {event.n}, retry {event.retries})"
+
+
+def _crashes(history):
+    for crash in history.all("crash"):
+        error = crash.report.partition("\n")[0]
+        if error and not re.search(r'celery_dblock/(?!\.venv|tests)[\w/]+\.py"', crash.report):
+            # Excuse: Celery gives up on some broken connections, with none of our code involved.
+            history.excuse(f"Celery ended a worker with {error}")
+        else:
+            yield f"crashed worker: see {crash.log}. {error}"
 
 
 # Exclusion.

@@ -74,6 +74,8 @@ def vanish(host, _dice):
 
 def crash(host, _dice):
     """Not struck, but found: the worker has ended by itself."""
+    report = host.worker.logs().partition("Unrecoverable error: ")[2].partition("\n[")[0]
+    host.chaos.journal.write("crash", log=host.worker.log.name, report=report)
     host.reboot()
 
 

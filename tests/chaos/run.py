@@ -47,7 +47,7 @@ def run(folder, configuration, seed, sections, faults, pools=POOLS):
         (folder / "stored").write_text("".join(stored))
         return Outcome(
             Counter(event.task for event in history.all("start")),
-            Counter(event.name for event in history.all("fault")),
+            Counter(event.name for event in history.all("fault") if event.name != "crash"),
             history.excused,
             violations,
             time.monotonic() - began,
