@@ -52,9 +52,10 @@ class Proxy:
                     client.close()
                     continue
                 link = {}
+                for sock in (client, server):  # before another thread can close either
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets.update((client, server))
                 for ends in ((client, server, link, True), (server, client, link, False)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.add(ends[0])
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, link, is_request):
