@@ -120,7 +120,11 @@ TRIGGER = ran(1, 3, task="debounce") + sent(2, n=2, task="debounce")
         (LATE, ran(1, 1, task="min_hold") + ran(1.1, 2, n=2, task="min_hold"), "short cooldown"),
         (LATE, ran(1, 2) + event("locks", 99, held=[("tag", 10**6)], final=False), "leaked lock"),
         (LATE, event("crash", 1, log="", report='OSError()\n"/kombu/common.py"'), None),
-        (LATE, event("crash", 1, log="", report='OSError()\n"/celery_dblock/a.py"'), "crashed worker"),
+        (
+            LATE,
+            event("crash", 1, log="", report='OSError()\n"/celery_dblock/a.py"'),
+            "crashed worker",
+        ),
         (LATE, event("crash", 1, log="", report=""), "crashed worker"),
         (LATE, TWICE, "ran again"),
         (LATE, TWICE + fault("vanish", 2, 3), "ran again"),
