@@ -86,6 +86,7 @@ class Waiter(NamedTuple):
     claimed: int = 0
     served: int = 1  # whether a live worker has said that it can run this route
     stale: int = 0  # a later trigger from its sender has started
+    abandoned: int = 0  # its last worker was cut off, perhaps after it had run the task
 
     @property
     def digest(self) -> str:
@@ -373,9 +374,9 @@ def _ended(store: Store, brokers: Collection[str], most: int) -> str:
     )
 
 
-def _is_set(store: Store, prefix: str, column: str) -> str:
+def _is_set(store: Store, prefix: str, column: str, state: str = "") -> str:
     key = store.sql.concat(f"'{prefix}'", column)
-    taken = f"SELECT 1 FROM {store.sql.table} WHERE lock_key = {key} AND {store.sql.taken}"
+    taken = f"SELECT 1 FROM {store.sql.table} WHERE lock_key = {key} AND {state or store.sql.taken}"
     return f"(COALESCE(({taken}), 0) = 1)"  # planners may turn EXISTS into a scan of the table
 
 
@@ -386,8 +387,9 @@ def _columns(store: Store) -> str:
         _is_set(store, keys.CLAIM, "w.attempt"),
         _is_set(store, keys.ROUTE, "w.route"),
         f"(SELECT token FROM {sql.table} WHERE lock_key = {key}) > w.sent_at",
+        _is_set(store, keys.CLAIM, "w.attempt", f"ttl > 0 AND NOT {sql.running}"),
     )
-    stored = (f"w.{name}" for name in Waiter._fields[:-4])
+    stored = (f"w.{name}" for name in Waiter._fields[:-5])
     return sql.joined(*stored, sql.now, *(f"CASE WHEN {flag} THEN 1 ELSE 0 END" for flag in flags))
 
 

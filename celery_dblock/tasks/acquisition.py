@@ -128,7 +128,7 @@ class Acquisition:
         if not self._header.is_unstorable and (self._options.debounce or self._is_behind_waiters()):
             return []
         is_plain = all(lock.is_plain for lock in self._locks)
-        if not is_plain and delivery.may_have_a_copy and (own := self._held_by(self._request.id)):
+        if not is_plain and delivery.may_be_outdated and (own := self._held_by(self._request.id)):
             return own
         return self._contend(self._options.wait)
 

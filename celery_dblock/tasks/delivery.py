@@ -9,6 +9,7 @@ from ..locks.manager import Reservation
 from ..waiting.headers import Header
 
 PROPERTY = "dblock_delivery"  # among a request's properties, which no retry copies
+_PROMPT = 0.25  # seconds: too few for a redelivery to have been noticed, sent and run
 
 
 @dataclass(slots=True)
@@ -25,9 +26,14 @@ class Delivery:
 
     @property
     def may_have_a_copy(self) -> bool:
-        """It came twice, or has been here long enough for the broker to send it out again."""
+        """It came twice, was published again, or is here long enough to be sent out again."""
         is_overdue = 0 < self.visibility_timeout / 2 < monotonic() - self.received_at
-        return self.header.redelivered or is_overdue
+        return self.header.redelivered or bool(self.header.requeues) or is_overdue
+
+    @property
+    def may_be_outdated(self) -> bool:
+        """A message in the pool outlives its connection, whose loss has it delivered elsewhere."""
+        return self.may_have_a_copy or monotonic() - self.received_at > _PROMPT
 
 
 def delivery_of(request: Any) -> Delivery | None:

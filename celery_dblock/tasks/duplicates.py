@@ -24,7 +24,7 @@ _NO_RESULT = (states.RETRY, states.IGNORED)
 def has_finished(manager: LeaseManager, task: Any, request: Any, delivery: Delivery) -> bool:
     """Whether another delivery of this attempt has. A waiter's marker was read with its row."""
     header = delivery.header
-    if not delivery.may_have_a_copy:
+    if not delivery.may_be_outdated:
         return False
     if not delivery.reservation and manager.call(Store.read, [keys.DONE + header.attempt]):
         return True

@@ -81,6 +81,7 @@ def request_class(base: Any) -> type:
             if handover := self._handover:
                 waiter, grant = handover.waiter, handover.reservation.grant
                 header.sent_at = waiter.sent_at
+                header.redelivered |= bool(waiter.abandoned)
                 header.waited += (waiter.now - waiter.since) / MICROSECONDS
                 delivery.locks, delivery.reservation = handover.locks, (grant.tokens, grant.owner)
                 return delivery

@@ -145,6 +145,7 @@ class Send:
         """Celery builds the message as for any send, so routing, signing and signals all apply."""
         app, kept = self._task.app, []
         self._header.attempt = keys.digest(self._header.send_id)
+        self._header.has_new_id &= "task_id" not in changes
 
         def keep(envelope: Envelope) -> None:
             queue = self._acquirer.broker.destination(envelope)

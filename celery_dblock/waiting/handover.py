@@ -155,7 +155,7 @@ class Handovers:
             if self._call(waiters.remove, [waiter.attempt]):
                 log_duplicate(waiter.task_name, waiter.task_id)
             return False
-        waiter, data = stored
+        waiter, data = stored[0]._replace(abandoned=waiter.abandoned), stored[1]
         if waiter.ends_at <= waiter.now:
             return False
         handover = Handover(self._app, Envelope.unpack(data), waiter, holds, self._settle)

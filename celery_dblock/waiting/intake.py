@@ -142,6 +142,6 @@ class Intake:
 
 def explain(error: Exception) -> str:
     """A user without DDL rights is refused the missing table, in words that name no cure."""
-    is_refusal = type(error) is ConfigurationError and "migrate" not in str(error)
-    cure = "; if the waiters' table is missing, run 'celery-dblock migrate'" if is_refusal else ""
-    return f"{error}{cure}"
+    is_about_the_table = "_waiters" in str(error) and "migrate" not in str(error)
+    cure = "; run 'celery-dblock migrate', and grant this user the rights to that table"
+    return f"{error}{cure if is_about_the_table and isinstance(error, ConfigurationError) else ''}"

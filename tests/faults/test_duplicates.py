@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from tests.support.proxy import Proxy
 from tests.support.waiting import stays_true, wait_until
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
@@ -87,6 +88,35 @@ def test_a_waiter_that_is_delivered_again_after_its_run_does_not_run_again(deplo
         setup.journal.wait("end")
         client.lpush(queue, message)
     assert_runs_once(setup)
+
+
+def test_a_waiter_whose_worker_is_cut_off_before_it_can_say_so_does_not_run_again(deploy, mysql):
+    with Proxy(url := mysql.new_database()) as proxy:
+        lock = {"on_conflict": "queue", "ttl": 6}
+        setup = deploy(lock, task=LATE, url=url, workers=0)
+        setup.start(conf={"dblock_url": proxy.url})
+        with setup.locker.hold("job:k"):
+            result = setup.job.delay(gate="gate")
+            setup.until_waiting(1)
+        setup.journal.wait("start")
+        proxy.dropping = True
+        setup.journal.open_gate()
+        assert result.get(20) == "k"
+        setup.start()
+        assert_runs_once(setup)
+
+
+def test_a_copy_in_the_pool_does_not_run_after_its_redelivery_has(deploy, rabbitmq):
+    with Proxy(rabbitmq.url) as proxy:
+        setup = deploy(broker=rabbitmq, backend=None, workers=0)
+        setup.start(pool="threads", concurrency=1, conf={"broker_url": proxy.url})
+        setup.job.delay(key="first", gate="gate")
+        result = setup.job.delay()
+        wait_until(lambda: f"[{result.id}] received" in setup.logs())
+        setup.start()
+    setup.journal.wait("end", key="k")
+    setup.journal.open_gate()
+    assert_runs_once(setup, 2)
 
 
 def test_a_new_send_that_reuses_an_id_runs_and_so_does_its_redelivery_after_a_death(deploy):
