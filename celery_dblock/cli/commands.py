@@ -15,7 +15,7 @@ from ..db.store import Store
 from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
 from ..locks.acquirer import Acquirer
-from ..tasks.settings import Settings, setting
+from ..tasks.settings import Settings, has_database
 from ..values import DEFAULT_TABLE, seconds, valid_tag
 from ..waiting import endings
 from ..waiting.broker import Broker
@@ -176,7 +176,7 @@ def _settings() -> Settings:
     ctx, app = click.get_current_context(), _app()
     given = ctx.parent.params if ctx.parent else {}
     conf = app.conf if app else {}
-    url = given["url"] or setting(conf, "dblock_url") or os.environ.get("DBLOCK_URL")
+    url = given["url"] or (None if has_database(conf) else os.environ.get("DBLOCK_URL"))
     if not url and not app:
         raise ConfigurationError("give --url, set DBLOCK_URL, or run 'celery -A app dblock'")
     return Settings.read(conf, dblock_url=url, dblock_table=given["table"])

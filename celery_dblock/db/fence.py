@@ -20,7 +20,7 @@ Run = Callable[[str, Sequence[str]], Sequence[Any]]
 Call = Callable[..., Any] | None
 
 
-def require_blocking(connection_or_session: Any) -> None:
+def require_usable(connection_or_session: Any) -> None:
     kind = type(connection_or_session).__name__
     if iscoroutinefunction(getattr(connection_or_session, "rollback", None)):
         raise ConfigurationError(
@@ -51,6 +51,10 @@ def fence(
     except DBLockError:
         connection_or_session.rollback()  # code that swallows the error must not commit unfenced
         raise
+
+
+def roll_back(connection_or_session: Any) -> None:
+    connection_or_session.rollback()
 
 
 def pin(
@@ -106,14 +110,14 @@ def pin(
             f"SELECT 1 FROM {sql.table} WHERE {owned} ORDER BY lock_key FOR KEY SHARE"
         )
     except Exception as error:
-        if not _is_serialization_failure(error) or call(_is_held, keys, owner):
+        if not _is_serialization_failure(error) or call(holds_all, keys, owner):
             raise
         return False
-    is_held: bool = call(_is_held, keys, owner)
+    is_held: bool = call(holds_all, keys, owner)
     if is_held and not found:
         raise ConfigurationError(
             "this transaction's snapshot is older than the lease, so fence() cannot see it; "
-            "take the lock before the transaction's first statement"
+            "take the lock before the transaction's first statement, and fence on its database"
         )
     return is_held
 
@@ -122,7 +126,7 @@ def _owned(keys: Sequence[str]) -> str:
     return f"lock_key IN ({', '.join(['%s'] * len(keys))}) AND owner = %s"
 
 
-def _is_held(store: Store, keys: Sequence[str], owner: str) -> bool:
+def holds_all(store: Store, keys: Sequence[str], owner: str) -> bool:
     rows = store.read(keys)
     return sum(row.owner == owner and row.running for row in rows) == len(keys)
 

@@ -355,6 +355,13 @@ def page(store: Store, after: tuple[str, str], digests: Collection[str] = ()) ->
     return _select(store, source, (after[0], *after, *_spans(digests)))
 
 
+def read(store: Store, attempts: Sequence[str]) -> list[Waiter]:
+    """The rows of those that are still to run."""
+    where = f"ends_at > {store.sql.now} AND NOT {_is_set(store, keys.DONE, 'w.attempt')}"
+    source = f"{store.sql.waiters} AS w WHERE {where} AND attempt IN"
+    return [w for b in batches(attempts) for w in _select(store, f"{source} ({marks(b)})", b)]
+
+
 def _in_order(store: Store, columns: str, key: str, value: str, most: int) -> str:
     """A waiter that a worker has claimed is passed over, unless it is ordered."""
     return (

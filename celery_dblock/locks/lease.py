@@ -6,7 +6,7 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from ..db.fence import fence, require_blocking
+from ..db import fence as sqlalchemy_fence
 from ..db.records import RENEW_AFTER, Grant, Lock
 from ..errors import LeaseLost
 from .manager import LeaseManager
@@ -121,7 +121,8 @@ class Lease:
         Otherwise the transaction is rolled back and ``LeaseLost`` raised. Call it just before
         the commit: until then, the lease cannot be renewed.
         """
-        require_blocking(connection_or_session)
+        way = _way_to_fence(connection_or_session)
+        way.require_usable(connection_or_session)
         hold, grant = self._hold, self._hold.grant
         grant.release_alone = True
         held = not hold.released and not hold.lost
@@ -129,7 +130,15 @@ class Lease:
         if held and overdue and grant.renew and grant.pid == os.getpid():
             hold.manager.renew_now(grant)  # fences in quick succession leave renewals no gap
         call = hold.manager.call if grant.pid == os.getpid() else None
-        row_keys = list(grant.tokens)
-        if not held or not fence(hold.database, connection_or_session, row_keys, grant.owner, call):
-            connection_or_session.rollback()
+        keys = list(grant.tokens)
+        if not held or not way.fence(hold.database, connection_or_session, keys, grant.owner, call):
+            way.roll_back(connection_or_session)
             raise hold.error()
+
+
+def _way_to_fence(connection_or_session: Any) -> Any:
+    if not hasattr(connection_or_session, "in_atomic_block"):
+        return sqlalchemy_fence
+    from ..django import fence  # Django is optional
+
+    return fence

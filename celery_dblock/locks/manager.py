@@ -201,3 +201,10 @@ def _release_at_exit() -> None:
                 manager.release(grant)
         with suppress(DBLockError):
             manager.releases.write()
+
+
+def disconnect_all() -> None:
+    """Release this process's leases and close its connections, before a database is dropped."""
+    _release_at_exit()
+    for manager in list(_managers):
+        manager.store.connections.disconnect()

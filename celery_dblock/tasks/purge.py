@@ -7,7 +7,7 @@ from celery import shared_task
 from celery.signals import beat_init
 
 from .apps import get_locker
-from .settings import Settings
+from .settings import Settings, has_database
 
 NAME = "celery_dblock.purge"
 
@@ -21,7 +21,7 @@ def purge(self: Any) -> int:
 def _schedule(sender: Any, **_: Any) -> None:
     """At beat's start: an entry made any earlier is wiped by ``conf.beat_schedule = {...}``."""
     conf, scheduler = sender.app.conf, sender.scheduler
-    if not conf.get("dblock_url") or NAME in conf.beat_schedule:
+    if not has_database(conf) or NAME in conf.beat_schedule:
         return
     if every := Settings.read(conf).purge_every:
         # It expires, so that purges do not pile up. django-celery-beat has its own word for that.

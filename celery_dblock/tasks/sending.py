@@ -27,7 +27,7 @@ from . import unique, wake
 from .apps import AppAcquirer, acquirer_of
 from .interrupt import Stopped
 from .run import Successor, worker_run
-from .settings import setting
+from .settings import has_database
 from .spec import spec_of
 from .succession import forgotten
 
@@ -176,8 +176,8 @@ class Send:
 
     def _fold(self, is_retry: bool) -> Any:
         """A trigger that its sender stores needs no free slot to fold, or to stop a holder."""
-        has_database = setting(self._task.app.conf, "dblock_url") or self._spec.options.unique
-        if is_retry or self._due_in or not has_database or self._is_down():
+        uses_database = has_database(self._task.app.conf) or self._spec.options.unique
+        if is_retry or self._due_in or not uses_database or self._is_down():
             return self._to_broker()
         options, header = self._spec.options, self._header
         sender, sent_at = header.sender, header.sent_at

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
 from ..compat import hide_settings
+from ..django import project_settings
 from ..errors import ConfigurationError
 from ..values import DEFAULT_TABLE, DEFAULT_TTL, seconds
 
@@ -23,6 +24,8 @@ _DEFAULTS: dict[str, Any] = {
     "dblock_unique_ttl": 600,
     "dblock_warn_after": 3600,
 }
+_KNOWN = (*_DEFAULTS, "dblock_database")
+_UNSET = object()
 # Settings that every app in this process takes instead of its own. The pytest fixture sets them.
 forced: dict[str, Any] = {}
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
@@ -47,11 +50,11 @@ class Settings:
         url, ttl, table, create_table, engine_options, purge_every, unique_ttl, warn_after = (
             overrides.get(name) or setting(conf, name) for name in _DEFAULTS
         )
-        if not url:
+        if not url and not project_settings():
             raise ConfigurationError(
                 "dblock_url is not set. Point it at a database that all workers share: "
                 "app.conf.dblock_url = 'mysql://user:password@host/database' "
-                "(CELERY_DBLOCK_URL in Django's settings)"
+                "(in Django: CELERY_DBLOCK_URL, or 'celery_dblock.django' in INSTALLED_APPS)"
             )
         if hasattr(url, "dialect"):
             raise ConfigurationError(
@@ -61,7 +64,7 @@ class Settings:
             )
         if not isinstance(engine_options, Mapping | None):
             raise ConfigurationError("dblock_engine_options must be a dict")
-        return cls(
+        settings = cls(
             url,
             seconds("dblock_ttl", ttl),
             table,
@@ -71,6 +74,16 @@ class Settings:
             seconds("dblock_unique_ttl", unique_ttl),
             _seconds_or_none("dblock_warn_after", warn_after),
         )
+        if url:
+            return settings
+        from ..django.databases import lock_settings  # Django is optional
+
+        alias = setting(conf, "dblock_database")
+        return replace(settings, **lock_settings(alias, settings.engine_options))
+
+
+def has_database(conf: Any) -> bool:
+    return bool(setting(conf, "dblock_url") or project_settings())
 
 
 def _seconds_or_none(name: str, value: object) -> float | None:
@@ -78,7 +91,9 @@ def _seconds_or_none(name: str, value: object) -> float | None:
 
 
 def setting(conf: Any, name: str) -> Any:
-    value = conf.get(name, _DEFAULTS[name])  # first, since it loads a lazy configuration
+    value = conf.get(name, _UNSET)  # first, since it loads a lazy configuration
+    if value is _UNSET:  # manage.py may never import the project's Celery app
+        value = getattr(project_settings(), f"CELERY_{name.upper()}", _DEFAULTS.get(name))
     # Before Celery 5.7, Django's CELERY_DBLOCK_URL hides an assignment to app.conf.dblock_url.
     return forced.get(name, getattr(conf, "changes", {}).get(name, value))
 
@@ -86,8 +101,8 @@ def setting(conf: Any, name: str) -> Any:
 def reject_misspelled(conf: Any) -> None:
     for key in conf:
         match = re.fullmatch(r"(?:celery_)?(dblock_\w+)", str(key).lower())
-        if match and match[1] not in (*_DEFAULTS, KEEPER_SETTING, "dblock_broker_name"):
-            raise ConfigurationError(f"{key} is not a setting; {suggest(match[1], _DEFAULTS)}")
+        if match and match[1] not in (*_KNOWN, KEEPER_SETTING, "dblock_broker_name"):
+            raise ConfigurationError(f"{key} is not a setting; {suggest(match[1], _KNOWN)}")
 
 
 def truth(name: str, value: object) -> bool:

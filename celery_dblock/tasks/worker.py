@@ -16,7 +16,7 @@ from . import events
 from .apps import AppAcquirer, acquirer_of
 from .interrupt import install_signal_handler
 from .run import track_start_after_lock
-from .settings import KEEPER_SETTING, reject_misspelled
+from .settings import KEEPER_SETTING, has_database, reject_misspelled
 from .spec import is_locked, spec_of
 from .startup import check_database
 from .subprocesses import run_one_at_a_time, track_subprocesses
@@ -33,7 +33,7 @@ def _on_worker_init(sender: Any, **_: Any) -> None:
 def _prepare(worker: Any) -> None:
     app = worker.app
     reject_misspelled(app.conf)
-    if not _prepare_tasks(app) and not app.conf.get("dblock_url"):
+    if not _prepare_tasks(app) and not has_database(app.conf):
         return
     acquirer = acquirer_of(app)
     if acquirer.database.in_memory:

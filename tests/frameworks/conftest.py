@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from celery_dblock import Locker
+from tests.frameworks.django_site import Shop
 from tests.support.deployment import Worker
 from tests.support.processes import ROOT
 
@@ -37,3 +38,11 @@ def site(tmp_path, mysql, redis):
     env = {"FOLDER": str(tmp_path), "REDIS_URL": redis.url, "LOCK_URL": mysql.new_database()}
     with ExitStack() as stack:
         yield Site(tmp_path, env, stack)
+
+
+@pytest.fixture
+def shop(tmp_path, redis):
+    """Makes the Django project in shop/, given its database and any other settings."""
+    redis.flush()
+    with ExitStack() as stack:
+        yield lambda url, **settings: Shop(url, tmp_path, redis.url, stack, settings)
