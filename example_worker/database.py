@@ -20,6 +20,18 @@ orders = Table(
     Column("cents", Integer, nullable=False),
     Column("state", String(10), nullable=False, default="open"),
 )
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("cents", Integer, nullable=False),
+)
+teams = Table(
+    "teams",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("plan", String(10), nullable=False),
+)
 
 
 def seed() -> None:
@@ -28,6 +40,9 @@ def seed() -> None:
         if connection.execute(users.select()).first() is None:
             connection.execute(users.insert(), [{"name": "first user"}, {"name": "second user"}])
             connection.execute(orders.insert(), [{"cents": cents} for cents in (1999, 450, 12000)])
+        if connection.execute(teams.select()).first() is None:
+            connection.execute(accounts.insert(), [{"cents": 1000}, {"cents": 1000}])
+            connection.execute(teams.insert(), [{"plan": "free"}, {"plan": "pro"}])
 
 
 if __name__ == "__main__":

@@ -88,6 +88,14 @@ def test_the_services_run_the_shop(services, mysql, redis, tmp_path):
         assert {"users": ["first user", "second user"]} in answers
         assert {"try_again_in": 2} in answers
 
+        moves = [(1, 2, 600), (1, 2, 600), (2, 1, 1), (2, 1, 1)]
+        transfers = [shop.send_task("example_worker.accounts.transfer", move) for move in moves]
+        assert [result.get(30) for result in transfers].count("transferred") == 3
+
+        exports = [shop.send_task("example_worker.exports.export", [1]) for _ in range(2)]
+        first, second = sorted((r.get(30) for r in exports), key=lambda times: times["started_at"])
+        assert first["ended_at"] <= second["started_at"]
+
         stale = "from example_worker import gateway; gateway.capture(99, 1, token=5)"
         done = subprocess.run(
             ["python", "-c", stale], env=environment("worker"), cwd=ROOT, capture_output=True
