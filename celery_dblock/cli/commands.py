@@ -80,6 +80,7 @@ def cancel(task_id_or_pattern: str, yes: bool) -> None:
     click.echo(listing.waiters_as_table(rows), color=True)
     if not yes:
         click.confirm(f"Cancel {count} waiter(s)?", abort=True)
+    acquirer = _acquirer(may_create=True)  # a sender may have made the waiters' table alone
     endings.cancel(acquirer, rows)
     if app:  # so that their states are stored even if no worker is up
         broker = Broker(app)
@@ -166,10 +167,11 @@ def _app() -> Any:
     return getattr(click.get_current_context().find_root().obj, "app", None)
 
 
-def _acquirer() -> Acquirer:
+def _acquirer(*, may_create: bool = False) -> Acquirer:
     """Looking must not create a table: in the wrong database, it would show that all is free."""
     settings = _settings()
-    return Acquirer(settings.url, settings.table, False, settings.engine_options)
+    create_table = may_create and settings.create_table
+    return Acquirer(settings.url, settings.table, create_table, settings.engine_options)
 
 
 def _settings() -> Settings:

@@ -98,6 +98,9 @@ class LocalManager:
         _managers[self] = os.getpid()
 
     def acquire(self, requests: Sequence[LockRequest]) -> list[Outcome]:
+        for request in requests:
+            if request.renew:  # even if it is refused: the tag's holder is likely to have this ttl
+                self.store.connections.database.expect_ttl(request.ttl)
         outcomes = self._upserter.acquire(requests)
         for outcome in outcomes:
             if isinstance(outcome, Grant):

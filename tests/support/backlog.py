@@ -9,8 +9,8 @@ def multiply(url, tag, powers_of_ten):
     """Copies the one waiter of a tag, so that 10 ** powers_of_ten wait there."""
     engine = create_engine(url)
     others = (
-        "lane, route, broker, task_key, series, tag, task_id, task_name, queue, policy, locks, "
-        "stamps, priority, resumes, since, sent_at, due_at, ends_at, ending, message"
+        "lane, tag_key, route, broker, task_key, series, tag, task_id, task_name, queue, policy, "
+        "locks, stamps, priority, resumes, since, sent_at, due_at, ends_at, ending, message"
     )
     digits = " UNION ALL ".join(f"SELECT {digit} AS digit" for digit in range(1, 10))
     with engine.begin() as connection:

@@ -66,7 +66,8 @@ def test_an_embedded_worker_takes_its_keeper_along(app, task, tmp_path):
         return current_lease().tag
 
     before = psutil.Process().children()
-    with start_worker(app, perform_ping_check=False):
+    # start_worker leaves its level on the root logger, where ERROR would blind later tests.
+    with start_worker(app, perform_ping_check=False, loglevel="WARNING"):
         assert job.delay().get(20) == "a"
         (keeper,) = set(psutil.Process().children()) - set(before)
     wait_until(lambda: not is_alive(keeper))
