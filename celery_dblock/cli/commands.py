@@ -80,7 +80,6 @@ def cancel(task_id_or_pattern: str, yes: bool) -> None:
     click.echo(listing.waiters_as_table(rows), color=True)
     if not yes:
         click.confirm(f"Cancel {count} waiter(s)?", abort=True)
-    acquirer = _acquirer(may_create=True)  # a sender may have made the waiters' table alone
     endings.cancel(acquirer, rows)
     if app:  # so that their states are stored even if no worker is up
         broker = Broker(app)
@@ -167,11 +166,10 @@ def _app() -> Any:
     return getattr(click.get_current_context().find_root().obj, "app", None)
 
 
-def _acquirer(*, may_create: bool = False) -> Acquirer:
+def _acquirer() -> Acquirer:
     """Looking must not create a table: in the wrong database, it would show that all is free."""
     settings = _settings()
-    create_table = may_create and settings.create_table
-    return Acquirer(settings.url, settings.table, create_table, settings.engine_options)
+    return Acquirer(settings.url, settings.table, False, settings.engine_options)
 
 
 def _settings() -> Settings:

@@ -113,6 +113,7 @@ class Connections:
                 if to_create is not None:
                     self._run(connection, database.ddl(to_create), ())
                     database.presence[to_create].created()
+                    self._create_unseen_lock_table(connection, beside=to_create)
                     to_create = None
                 began = monotonic()
                 reply = Reply(*self._run(connection, sql, parameters), repeated)
@@ -213,6 +214,14 @@ class Connections:
             if re.search(rf"""[ ."']{re.escape(table.name)}(["']|$)""", str(error).split("\n")[0]):
                 return table
         return default
+
+    def _create_unseen_lock_table(self, connection: Any, beside: Table) -> None:
+        """Reading waiters takes both tables, and the commands that read them create neither."""
+        database = self.database
+        presence = database.presence[database.table]
+        if beside is not database.table and not presence.is_present and not presence.is_dropped:
+            with suppress(*database.driver_errors):  # the first lock will report it
+                self._run(connection, database.ddl(database.table), ())
 
     def _may_create(self, table: Table, began: float) -> bool:
         database, presence = self.database, self.database.presence[table]

@@ -182,7 +182,7 @@ def test_a_postgresql_snapshot_older_than_the_lease_is_named(postgresql):
 
 def test_a_fence_of_several_rows_needs_them_all(locker, engine):
     grants = [locker.try_acquire(tag)._hold.grant for tag in "ab"]
-    acquirer, keys = locker._acquirer, [grant.key for grant in grants]
+    acquirer, keys = locker._acquirer, [key for grant in grants for key in grant.tokens]
     with engine.begin() as connection:
         assert not fence(acquirer.database, connection, keys, grants[0].owner, None)
         connection.execute(text("UPDATE celery_dblock SET owner = 'one'"))
