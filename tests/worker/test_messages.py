@@ -203,7 +203,7 @@ def test_a_senders_other_name_for_the_broker_outlives_the_worker_that_learnt_it(
     renamed = {"conf": {"dblock_broker_name": "another spelling"}}
     first = setup.start(**renamed)
     assert setup.job.delay().get(20) == "k"
-    with setup.locker.hold("job:k"):
+    with setup.locker.hold("job:k", wait=20):  # a result is stored before the release
         waiter = setup.job.delay()
         first.destroy()
         setup.app.control.purge()

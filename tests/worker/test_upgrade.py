@@ -71,7 +71,7 @@ def test_without_ddl_rights_locking_goes_on_and_the_log_names_the_command(deploy
     mysql.admin(f"GRANT CREATE ON {user}.* TO {user}")
     for _ in range(2):
         assert CliRunner().invoke(dblock, ["--url", url, "migrate"]).exit_code == 0
-    with setup.locker.hold("job:k"):
+    with setup.locker.hold("job:k", wait=20):
         stored = setup.job.delay()
         setup.until_waiting(1)
     assert stored.get(20) == "k"
