@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from math import inf
@@ -17,6 +18,8 @@ from . import marks
 logger = logging.getLogger("celery_dblock")
 
 _STOP_WAIT = 0.01  # a process in vfork or in disk I/O may not stop at all
+_FORK_WAIT = 1.0
+_BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _GONE = (psutil.Error, ProcessLookupError, FileNotFoundError)
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
 _HELPERS = tuple(f"from multiprocessing.{name} " for name in ("forkserver", "resource_tracker"))
@@ -47,9 +50,31 @@ def mark_tree(mark: int, pid: int) -> None:
     """Marks a child that is already running, and whatever it has started so far."""
     marks.put(mark, pid)
     with suppress(*_GONE):
-        for child in _children(psutil.Process(pid)):
-            if marks.read(child.pid) != mark:
-                mark_tree(mark, child.pid)
+        process = psutil.Process(pid)
+        _mark_children(mark, process)  # at once, since a parent that exits hides its children
+        _wait_out_fork(process)
+        _mark_children(mark, process)
+
+
+def _mark_children(mark: int, parent: psutil.Process) -> None:
+    for child in _children(parent):
+        if marks.read(child.pid) != mark:
+            mark_tree(mark, child.pid)
+
+
+def _wait_out_fork(process: psutil.Process) -> None:
+    """A fork copies the limits as it begins, but lists the new process only as it ends.
+
+    Any such fork is over once the process sleeps, has ended or has run its own code again.
+    """
+    user_clock = ~process.pid << 3 | 1  # as clock_getcpuclockid() builds it, for user time alone
+    with suppress(OSError):
+        before = time.clock_gettime(user_clock)
+        _wait(
+            lambda _: process.status() not in _BUSY or time.clock_gettime(user_clock) > before,
+            [process],
+            monotonic() + _FORK_WAIT,
+        )
 
 
 def has_ended(process: psutil.Process) -> bool:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from uuid import uuid4
 
 import psutil
@@ -75,3 +76,25 @@ def test_a_mark_is_read_where_prlimit_is_refused(spawn, mark, monkeypatch):
 
     monkeypatch.setattr(marks, "prlimit", refuse)
     assert (marks.read(marked.pid), marks.read(other.pid)) == (mark, marks.NONE)
+
+
+SLOW_FORK = """
+import mmap, os, sys
+memory = mmap.mmap(-1, 2**28, mmap.MAP_PRIVATE)
+memory.madvise(mmap.MADV_NOHUGEPAGE)
+memory[::4096] = bytes(2**16)  # so many pages make a fork take milliseconds
+print(flush=True)
+if pid := os.fork():
+    print(pid, flush=True)
+sys.stdin.read()
+"""
+
+
+def test_marking_a_running_process_reaches_a_fork_that_is_under_way(spawn, mark):
+    for _ in range(5):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with spawn(sys.executable, "-Sc", SLOW_FORK, **pipes) as parent:
+            parent.stdout.readline()
+            time.sleep(0.0003)  # into the fork, though any other moment must do as well
+            processes.mark_tree(mark, parent.pid)
+            assert marks.read(int(parent.stdout.readline())) == mark
