@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from . import signals
+from .db.lanes import WaiterInfo
 from .db.records import LockInfo
-from .db.waiters import WaiterInfo
 from .errors import ConfigurationError, DBLockError, LeaseLost, LockHeld, StoreUnavailable
 from .locks.lease import Lease
 from .locks.locker import Locker

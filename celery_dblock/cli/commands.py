@@ -10,9 +10,9 @@ from typing import Any
 import click
 
 from ..db import keys
+from ..db.lanes import Waiter
 from ..db.records import Row
 from ..db.store import Store
-from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
 from ..locks.acquirer import Acquirer
 from ..tasks.settings import Settings, has_database

@@ -10,8 +10,8 @@ from operator import attrgetter
 from wcwidth import wcswidth
 
 from ..db import keys
+from ..db.lanes import Waiter
 from ..db.records import MICROSECONDS, Row, escape
-from ..db.waiters import Waiter
 
 _HEADINGS = ("TAG", "TASK", "HOLDER", "HELD FOR", "EXPIRES IN")
 _WAITER_HEADINGS = ("TAG", "WAITERS", "OLDEST", "NEXT", "STRANDED")

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..values import MAX_TAG_LENGTH
 from . import keys, waiters
+from .lanes import Waiter
 from .records import GATE, Row, escape
 from .store import Store, batches, marks
-from .waiters import Waiter
 
 _SEARCHED = ("tag", "task_name", "task_id")
 
@@ -35,7 +35,7 @@ def locks_by_key(store: Store, row_keys: Sequence[str]) -> list[Row]:
 
 def count_waiters(store: Store, search: str) -> int:
     source, parameters = _waiters(store, search)
-    return int(_on_waiters(store, f"SELECT COUNT(*) FROM {source}", parameters)[0][0])
+    return int(waiters.run(store, f"SELECT COUNT(*) FROM {source}", parameters).rows[0][0])
 
 
 def waiting(store: Store, search: str, offset: int, limit: int) -> list[Waiter]:
@@ -45,7 +45,7 @@ def waiting(store: Store, search: str, offset: int, limit: int) -> list[Waiter]:
         f"SELECT attempt, lane FROM {source} "
         f"ORDER BY since, sent_at, attempt, lane LIMIT %s OFFSET %s"
     )
-    page = [tuple(key) for key in _on_waiters(store, query, [*parameters, limit, offset])]
+    page = [tuple(key) for key in waiters.run(store, query, [*parameters, limit, offset]).rows]
     rows = {(row.attempt, row.lane): row for row in waiters.read(store, [a for a, _ in page])}
     return [rows[key] for key in page if key in rows]
 
@@ -54,7 +54,7 @@ def attempts_until(store: Store, search: str, until: int) -> list[str]:
     """Those that match, and were waiting at this time on the database's clock."""
     source, parameters = _waiters(store, search)
     query = f"SELECT attempt FROM {source} AND since <= %s"
-    return sorted({attempt for (attempt,) in _on_waiters(store, query, [*parameters, until])})
+    return sorted({attempt for (attempt,) in waiters.run(store, query, [*parameters, until]).rows})
 
 
 def waiting_by_attempt(store: Store, attempts: Collection[str]) -> list[Waiter]:
@@ -77,8 +77,8 @@ def _waiters(store: Store, search: str) -> tuple[str, list[Any]]:
     # A search reads every row, and MariaDB would fetch each through this column's index.
     lane = "SUBSTR(lane, 1, 1)" if search else "lane"
     where = f"{lane} < '{keys.LAST_TAG}'{matches}"
-    if _on_waiters(store, f"SELECT MIN(ends_at) <= {sql.now} FROM {sql.waiters}", ())[0][0]:
-        where += f" AND ends_at - {sql.now} > 0"  # spelled so that no planner uses its index
+    if waiters.run(store, f"SELECT MIN(ends_at) <= {sql.now} FROM {sql.waiters}").rows[0][0]:
+        where += f" AND {waiters.is_live(store)}"
     if running := _running(store):
         where += f" AND attempt NOT IN ({marks(running)})"
     return f"{sql.waiters} WHERE {where}", [*patterns, *running]
@@ -102,8 +102,3 @@ def _matches(search: str) -> tuple[str, list[str]]:
     pattern = "".join(f"!{letter}" if letter in "!%_" else letter for letter in text)
     terms = " OR ".join(f"LOWER({column}) LIKE %s ESCAPE '!'" for column in _SEARCHED)
     return f" AND ({terms})", [f"%{pattern}%"] * len(_SEARCHED)
-
-
-def _on_waiters(store: Store, query: str, parameters: Sequence[Any]) -> list[Any]:
-    table = store.connections.database.waiters_table
-    return store.connections.execute(query, parameters, table=table).rows

@@ -4,6 +4,7 @@ A digest makes the comparison exact under any collation, and keeps the key short
 belong to no tag have ``x`` for a digest, which sorts them after all the rest.
 """
 
+from collections.abc import Iterable
 from hashlib import sha256
 
 LOCK = "lock"  # detail: the slot, from 0 to limit - 1
@@ -43,3 +44,7 @@ def subject(key: str) -> str:
 def span(prefix: str) -> tuple[str, str]:
     """Bounds that enclose every key with this prefix."""
     return prefix, prefix + "~"
+
+
+def spans(prefixes: Iterable[str]) -> list[str]:
+    return [bound for prefix in prefixes for bound in span(prefix)]

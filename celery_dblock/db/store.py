@@ -3,7 +3,6 @@
 import socket
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import StoreUnavailable
@@ -67,8 +66,7 @@ class Store:
         for spans in list(batches(prefixes, SPANS_PER_READ)) or [[]] * bool(row_keys):
             terms = [f"lock_key IN ({marks(row_keys)})"] if row_keys else []
             terms += ["lock_key BETWEEN %s AND %s"] * len(spans)
-            bounds = chain.from_iterable(map(keys.span, spans))
-            rows += self._select(" OR ".join(terms), [*row_keys, *bounds])
+            rows += self._select(" OR ".join(terms), [*row_keys, *keys.spans(spans)])
             row_keys = ()
         return rows
 

@@ -18,9 +18,9 @@ from django.urls import URLPattern, path
 
 from ..cli.listing import printable
 from ..db import browsing, keys
+from ..db.lanes import Waiter
 from ..db.records import MICROSECONDS, Row
 from ..db.store import Store
-from ..db.waiters import Waiter
 from ..errors import DBLockError
 from ..locks.acquirer import Acquirer
 from ..tasks.apps import acquirer_of

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, finalize
 
 from ..db import keys, waiters
+from ..db.lanes import Waiter
 from ..db.records import FOR_WAITER, STUCK_AFTER, Grant, Holders, Lock, LockRequest, Row
 from ..db.store import PAGE, Store
-from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError, StoreUnavailable
 from .lease import Hold
 from .manager import Event, LeaseManager, LocalManager, Reservation

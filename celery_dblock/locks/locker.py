@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..db import keys
+from ..db.lanes import WaiterInfo
 from ..db.records import LockInfo, LockRequest, describe_refusal
 from ..db.store import Store
-from ..db.waiters import WaiterInfo
 from ..errors import LockHeld
 from ..values import DEFAULT_TABLE, DEFAULT_TTL, Duration, seconds, valid_tag
 from .acquirer import Acquirer

@@ -98,9 +98,7 @@ class LocalManager:
         _managers[self] = os.getpid()
 
     def acquire(self, requests: Sequence[LockRequest]) -> list[Outcome]:
-        for request in requests:
-            if request.renew:  # even if it is refused: the tag's holder is likely to have this ttl
-                self.store.connections.database.expect_ttl(request.ttl)
+        self._expect_ttls(requests)
         outcomes = self._upserter.acquire(requests)
         for outcome in outcomes:
             if isinstance(outcome, Grant):
@@ -110,6 +108,7 @@ class LocalManager:
         return outcomes
 
     def transfer(self, reservation: Reservation, request: LockRequest) -> Grant | None:
+        self._expect_ttls([request])
         tokens, owner = reservation
         grant = request.grant({key: token + 1 for key, token in tokens.items()}, monotonic())
         is_ours = False
@@ -163,10 +162,14 @@ class LocalManager:
         with suppress(DBLockError):
             statement(self.store, *args, **kwargs)
 
+    def _expect_ttls(self, requests: Sequence[LockRequest]) -> None:
+        for request in requests:
+            if request.renew:  # even if it is refused: the tag's holder is likely to have this ttl
+                self.store.connections.database.expect_ttl(request.ttl)
+
     def _keep(self, grant: Grant) -> Grant:
         grant.thread = threading.current_thread()
         if grant.renew:
-            self.store.connections.database.expect_ttl(grant.ttl)
             self.renewer.add(grant)
         self._count_rows(len(grant.tokens))
         return grant

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from celery.app.task import Context
 
 from .. import signals
-from ..db import keys, waiters
+from ..db import keys, polling
 from ..db.records import Holders, LockRequest, Row, describe_refusal
 from ..db.store import Store
 from ..errors import ConfigurationError, DBLockError, LockHeld
@@ -185,10 +185,10 @@ class Acquisition:
             return False
         with suppress(ConfigurationError):  # without the waiters' table, nobody waits in it
             if self._options.runs_later:
-                return self._call(waiters.any_on, [lock.digest for lock in self._locks])
+                return self._call(polling.any_on, [lock.digest for lock in self._locks])
             return any(
                 not lock.shared and lock.digest in shared
-                for head in self._call(waiters.heads, shared, FEW_LANES)
+                for head in self._call(polling.heads, shared, FEW_LANES)
                 if not head.stranded and head.due_at <= head.now
                 for lock in head.wanted
             )

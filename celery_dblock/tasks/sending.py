@@ -14,8 +14,8 @@ from kombu.utils.uuid import uuid
 
 from .. import signals
 from ..db import keys, waiters
+from ..db.lanes import NewWaiter, Waiter
 from ..db.records import Lock, Row
-from ..db.waiters import NewWaiter, Waiter
 from ..errors import DBLockError, StoreUnavailable
 from ..locks.lease import Hold
 from ..waiting import headers

@@ -14,9 +14,9 @@ from kombu.utils.functional import LRUCache
 
 from .. import compat
 from ..db import keys, waiters
+from ..db.lanes import RESEND, NewWaiter
 from ..db.records import FOR_MESSAGE, MICROSECONDS, Lock, Row
 from ..db.store import Store
-from ..db.waiters import NewWaiter
 from ..errors import DBLockError
 from ..locks.lease import Hold
 from ..waiting import headers
@@ -77,7 +77,7 @@ def stand_by(
         return True
     attempt = keys.digest(holder.key, holder.task_id, expires_in == inf)
     standby = make()._replace(
-        attempt=attempt, ending=waiters.RESEND, ends_in=holder.expires_at - holder.now
+        attempt=attempt, ending=RESEND, ends_in=holder.expires_at - holder.now
     )
     call = acquirer.manager.call
     if expires_in < inf:

@@ -6,7 +6,7 @@ from typing import Any
 from celery import shared_task
 from celery.utils.log import get_logger
 
-from ..db.waiters import NewWaiter
+from ..db.lanes import NewWaiter
 
 NAME = "celery_dblock.wake"
 

@@ -13,10 +13,10 @@ from time import monotonic
 from typing import Any
 
 from ..background import Background, Jobs
-from ..db import waiters
+from ..db import polling, waiters
+from ..db.lanes import SUPERSEDED, Waiter
 from ..db.records import FOR_WAITER
 from ..db.store import Store
-from ..db.waiters import Waiter
 from ..errors import ConfigurationError, DBLockError
 from ..locks.acquirer import Acquirer
 from .broker import Broker
@@ -97,7 +97,7 @@ class Dispatcher:
         return 0 if self._next_ready() else min(next_at, monotonic() + pause)
 
     def _poll(self) -> None:
-        found = self._call(waiters.poll, self._polled_to, self.routes.broker_names)
+        found = self._call(polling.poll, self._polled_to, self.routes.broker_names)
         self._polled_to, statements = found.go_on_after, 1
         self._room()  # keeps its measure of this worker's speed fresh
         if found.ended:
@@ -126,7 +126,7 @@ class Dispatcher:
         if plan.stop:
             self._acquirer.stop(plan.stop)
         if plan.stale:
-            self._call(waiters.end, [waiter.attempt for waiter in plan.stale], waiters.SUPERSEDED)
+            self._call(waiters.end, [waiter.attempt for waiter in plan.stale], SUPERSEDED)
             self.wake(lock.digest for waiter in plan.stale for lock in waiter.wanted)
             self.look_for_ended()
         statements = found.statements + bool(plan.stop)

@@ -13,10 +13,10 @@ from kombu.exceptions import ContentDisallowed, DecodeError
 from kombu.utils.uuid import uuid
 
 from .. import signals
-from ..db import keys, waiters
+from ..db import keys, polling, waiters
+from ..db.lanes import CANCELLED, EXPIRED, RESEND, RESEND_AS_NEW, SUPERSEDED, Waiter
 from ..db.records import FOR_MESSAGE, FOR_WAITER, Lock, LockRequest, as_microseconds
 from ..db.store import Store, batches
-from ..db.waiters import Waiter
 from ..errors import LockHeld
 from ..locks.acquirer import Acquirer
 from ..locks.lease import Hold
@@ -44,7 +44,7 @@ def claim_request(acquirer: Acquirer, attempt: str, ttl: float, task_id: str = "
 def cancel(acquirer: Acquirer, chosen: Sequence[Waiter]) -> None:
     """They leave the queue now. ``Endings`` stores their states, here or in a worker."""
     call, task_ids = acquirer.manager.call, sorted({waiter.task_id for waiter in chosen})
-    call(waiters.end, [waiter.attempt for waiter in chosen], waiters.CANCELLED)
+    call(waiters.end, [waiter.attempt for waiter in chosen], CANCELLED)
     for batch in batches(task_ids, 500):
         call(waiters.remove_standbys, batch)
         call(Store.end_reservations, batch, kinds=(FOR_MESSAGE, FOR_WAITER))
@@ -60,7 +60,7 @@ class Endings:
     def finish(self, broker_names: Collection[str]) -> int:
         """Finish a batch, and count it. Those that somebody else has claimed are left to them."""
         acquirer, call = self._acquirer, self._acquirer.manager.call
-        if not (attempts := call(waiters.ended, broker_names)):
+        if not (attempts := call(polling.ended, broker_names)):
             return 0
         claims = acquirer.acquire_each([claim_request(acquirer, a, DEFAULT_TTL) for a in attempts])
         mine = {a: c for a, c in zip(attempts, claims, strict=True) if isinstance(c, Hold)}
@@ -73,7 +73,7 @@ class Endings:
                 found = call(waiters.fetch, attempt)
                 try:
                     if not found or (found[0].ends_at <= found[0].now and self._finish(*found)):
-                        finished[attempt] = bool(found and found[0].ending != waiters.SUPERSEDED)
+                        finished[attempt] = bool(found and found[0].ending != SUPERSEDED)
                 except Exception:  # each result backend and broker has errors of its own
                     logger.exception("Cannot finish a waiter, and will try again in a minute")
                     claim.forget()  # once it lapses; until then, it holds up no other
@@ -82,7 +82,7 @@ class Endings:
     def _fail(self, waiter: Waiter, message: LocalMessage, error: Exception) -> None:
         task, request = self._app.tasks.get(waiter.task_name), _request(waiter, message)
         mark_unrun(self._app, task, request, error)
-        how = {"terminated": False, "signum": None, "expired": waiter.ending == waiters.EXPIRED}
+        how = {"terminated": False, "signum": None, "expired": waiter.ending == EXPIRED}
         if events := self._consumer and self._consumer.event_dispatcher:
             events.send("task-revoked", uuid=waiter.task_id, **how)
         if task:
@@ -90,10 +90,10 @@ class Endings:
 
     def _finish(self, waiter: Waiter, data: bytes) -> bool:
         envelope, name = Envelope.unpack(data), f"{waiter.task_name}[{waiter.task_id}]"
-        if waiter.ending in (waiters.RESEND, waiters.RESEND_AS_NEW):
+        if waiter.ending in (RESEND, RESEND_AS_NEW):
             return self._resend(waiter, envelope)
         error: Exception = TaskRevokedError(waiter.ending)
-        if waiter.ending == waiters.SUPERSEDED:
+        if waiter.ending == SUPERSEDED:
             error = LockHeld(f"{waiter.tag!r} will be run by a newer copy")
             logger.info("Task %s skipped: %s", name, error)
             if task := self._app.tasks.get(waiter.task_name):
@@ -109,16 +109,14 @@ class Endings:
         call, header = self._acquirer.manager.call, Header.read(envelope.headers)
         revoked = self._consumer.controller.state.revoked if self._consumer else ()
         changes = {}
-        if waiter.ending == waiters.RESEND_AS_NEW or waiter.task_id in revoked:
+        if waiter.ending == RESEND_AS_NEW or waiter.task_id in revoked:
             changes["id"] = uuid()
         else:
             for row in call(Store.read, [envelope.headers[headers.UNIQUE]]):
                 if row.running and row.task_id == waiter.task_id:
                     call(waiters.reschedule, waiter.attempt, ends_at=row.expires_at)
                     return False
-            if any(
-                copy.ending == waiters.EXPIRED for copy in call(waiters.of_tasks, [waiter.task_id])
-            ):
+            if any(copy.ending == EXPIRED for copy in call(waiters.of_tasks, [waiter.task_id])):
                 later = waiter.now + as_microseconds(DEFAULT_TTL)  # that copy is itself a waiter
                 call(waiters.reschedule, waiter.attempt, ends_at=later)
                 return False

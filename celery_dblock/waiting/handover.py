@@ -13,10 +13,10 @@ from typing import Any, Literal
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from ..background import Jobs
-from ..db import keys, waiters
+from ..db import keys, polling, waiters
+from ..db.lanes import UNDECODABLE, Waiter
 from ..db.records import FOR_WAITER, Lock, LockRequest
 from ..db.store import Store
-from ..db.waiters import Waiter
 from ..errors import DBLockError
 from ..locks.acquirer import Acquirer
 from ..locks.lease import Hold
@@ -146,7 +146,7 @@ class Handovers:
         if waiter.policy != "ordered":
             return True
         digests = [lock.digest for lock in waiter.wanted if lock.is_plain]
-        ahead = self._call(waiters.first, digests, 1)
+        ahead = self._call(polling.first, digests, 1)
         return not any(w.policy == "ordered" and w.rank < waiter.rank for w in ahead)
 
     def _hand_over(self, waiter: Waiter, holds: list[Hold]) -> bool:
@@ -165,7 +165,7 @@ class Handovers:
         except (ContentDisallowed, DecodeError) as error:  # Celery would log its arguments
             name = f"{waiter.task_name}[{waiter.task_id}]"
             logger.error("Task %s is dropped: decoding it gave %s", name, type(error).__name__)
-            self._call(waiters.end, [waiter.attempt], waiters.UNDECODABLE)
+            self._call(waiters.end, [waiter.attempt], UNDECODABLE)
             return False
         self._under_way[id(handover)] = handover
         if deliver := self.deliver:

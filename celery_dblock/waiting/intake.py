@@ -16,7 +16,7 @@ from kombu.utils.uuid import uuid
 
 from ..background import Background
 from ..db import keys, waiters
-from ..db.waiters import NewWaiter
+from ..db.lanes import NewWaiter
 from ..errors import ConfigurationError, DBLockError, StoreUnavailable
 from ..locks.acquirer import Acquirer
 from .broker import Broker

@@ -5,9 +5,9 @@ from itertools import product
 from time import monotonic
 from typing import Any
 
-from ..db import keys, waiters
+from ..db import keys, polling
+from ..db.lanes import ROUTE_LIFE, Waiter, route_of
 from ..db.store import Store
-from ..db.waiters import ROUTE_LIFE, Waiter
 
 _ALIAS_LIFE = 30 * 86400
 
@@ -37,7 +37,7 @@ class Routes:
         aliases = self._call(Store.read, (), [self._alias_prefix])
         self.broker_names |= {row.key.removeprefix(self._alias_prefix) for row in aliases}
         everything = product(self.broker_names, self.queues, list(self._app.tasks))
-        served = {waiters.route_of(*route) for route in everything}
-        routes = served.intersection(self._call(waiters.routes))
+        served = {route_of(*route) for route in everything}
+        routes = served.intersection(self._call(polling.routes))
         self._call(Store.mark, {keys.ROUTE + route: ROUTE_LIFE for route in routes})
         self._advertise_at = monotonic() + ROUTE_LIFE / 3

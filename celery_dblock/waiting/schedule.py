@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ..db import keys
+from ..db.lanes import Waiter
 from ..db.records import FOR_MESSAGE, MICROSECONDS, Holders, Lock, Row
-from ..db.waiters import Waiter
 
 # A holder is not stopped before it has had time to record that it is the newer trigger.
 _YOUNGEST_TO_STOP = 0.25

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..db import waiters
+from ..db.lanes import FIRST, SUPERSEDED, NewWaiter, Waiter
 from ..db.records import Lock, as_microseconds
 from ..db.store import Store
-from ..db.waiters import FIRST, NewWaiter, Waiter
 from ..errors import ConfigurationError
 from .broker import Broker
 from .headers import Header, seconds_until
@@ -86,7 +86,7 @@ def _fold(store: Store, new: NewWaiter, terms: Terms) -> bool:
     _take_their_place(store, newest, triggers[1:], terms, len(needless) < len(triggers) - 1)
     absorbed = [w for w in needless if w.task_id == newest.task_id and w.policy == "unique"]
     waiters.remove(store, [waiter.attempt for waiter in absorbed])
-    waiters.end(store, [w.attempt for w in needless if w not in absorbed], waiters.SUPERSEDED)
+    waiters.end(store, [w.attempt for w in needless if w not in absorbed], SUPERSEDED)
     return True
 
 

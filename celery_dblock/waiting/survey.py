@@ -5,10 +5,10 @@ from collections.abc import Collection
 from math import ceil
 from typing import NamedTuple
 
-from ..db import waiters
+from ..db import polling
+from ..db.lanes import Waiter
 from ..db.records import Holders
 from ..db.store import SPANS_PER_READ, Store, batches
-from ..db.waiters import Waiter
 
 MOST_TAGS = 100  # in one statement
 FEW_LANES, MANY_LANES = 12, 1000
@@ -38,10 +38,10 @@ def survey(store: Store, digests: Collection[str], lanes: int = FEW_LANES) -> Su
             break
         most = FEW_LANES if depth else lanes
         for batch in batches(unread, MOST_TAGS):
-            found, statements = waiters.heads(store, batch, most), statements + 1
+            found, statements = polling.heads(store, batch, most), statements + 1
             counts = Counter(head.digest for head in found)
             if full := [digest for digest, count in counts.items() if count >= most]:
-                found += waiters.first(store, full, FEW_LANES)
+                found += polling.first(store, full, FEW_LANES)
                 crowded.update(full)
                 statements += 1
             heads += found

@@ -5,6 +5,7 @@ from sqlalchemy import create_engine, event, inspect, make_url
 
 from celery_dblock import ConfigurationError, Locker, StoreUnavailable, metadata
 from celery_dblock.db import database as database_module
+from celery_dblock.db.store import PURGE_BATCH
 from celery_dblock.errors import TableFull
 from tests.support.rows import fill
 from tests.support.servers import MySQL
@@ -115,10 +116,11 @@ def test_a_worker_and_its_next_keeper_leave_a_dropped_table_alone(deploy, mysql)
 def use_up_the_space(locker, url):
     fill(url, 3000)
     manager = locker._acquirer.manager
-    manager._takes_until_sweep = 10**9  # the sweeps that successful takes bring
+    manager._rows_until_sweep = 10**9  # holds off the sweeps that successful takes bring
     with pytest.raises(TableFull, match="out of space"):
         for number in range(10**5):
             locker.try_acquire(f"{number:04000}", renew=False)
+    manager._rows_until_sweep = PURGE_BATCH // 2
 
 
 def test_a_full_sqlite_file_makes_room_by_itself(sqlite):

@@ -6,6 +6,7 @@ from sqlalchemy import create_engine, insert
 
 from celery_dblock import Locker, metadata
 from celery_dblock.db import keys, waiters
+from celery_dblock.db.lanes import NewWaiter
 from celery_dblock.db.store import batches
 from celery_dblock.locks.tags import locks_on
 
@@ -33,7 +34,7 @@ def new_waiter(task_id, tags=("a",), **details):
     usual |= {"task_name": "job", "stamps": (), "priority": 0, "sent_at": time.monotonic_ns()}
     usual |= {"due_in": 0, "ends_in": None, "message": b"{}"}
     attempt = keys.digest(task_id)
-    return waiters.NewWaiter(attempt, locks_on(list(tags)), task_id=task_id, **usual | details)
+    return NewWaiter(attempt, locks_on(list(tags)), task_id=task_id, **usual | details)
 
 
 def fill_waiters(url, count, tags=1):

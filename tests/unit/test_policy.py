@@ -8,6 +8,7 @@ import pytest
 
 from celery_dblock import Locker, Tag
 from celery_dblock.db import waiters
+from celery_dblock.db.lanes import FIRST
 from celery_dblock.db.records import FOR_WAITER
 from celery_dblock.locks.lease import Hold
 from celery_dblock.locks.tags import locks_on
@@ -90,7 +91,7 @@ class Model:
 
     def send(self):
         (name, policy, locks), number = self.dice.choice(self.kinds), next(self.numbers)
-        priority = waiters.FIRST if policy == "replace" else 0
+        priority = FIRST if policy == "replace" else 0
         if policy == "queue":
             priority = self.dice.choice([0, 0, 3])
         new = new_waiter(str(number), task_name=name, policy=policy, kind=policy, priority=priority)
