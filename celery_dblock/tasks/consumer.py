@@ -165,7 +165,7 @@ class WaitingStep(bootsteps.StartStopStep):
         stamps = set(stamp_keys(state.revoked_stamps.copy()))
         if about["id"] in state.revoked or stamps.intersection(stamp_keys(about.get("stamps"))):
             self.revoke([about["id"]], {})
-        self.dispatcher.wake(lock.digest for lock in terms.locks)
+        self.dispatcher.wake_soon(lock.digest for lock in terms.locks)
         if terms.policy in FOLDING:
             self.dispatcher.look_for_ended()
 

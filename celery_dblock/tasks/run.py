@@ -26,7 +26,7 @@ from . import duplicates, events, unique
 from .acquisition import Acquisition, Declined
 from .delivery import delivery_of
 from .interrupt import Interrupter, Stopped
-from .outcomes import Deferred, skip
+from .outcomes import Deferred, NotRun, skip
 from .spec import DECLARATION, Spec, is_locked
 from .subprocesses import Subprocesses
 from .succession import must_announce_finish
@@ -184,7 +184,11 @@ class Run:
 def run_locked(task: Any, spec: Spec, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     traced = _innermost(task)
     if traced and not traced.has_begun:
-        return traced.execute(spec, body, args, kwargs)
+        try:
+            return traced.execute(spec, body, args, kwargs)
+        except NotRun as outcome:
+            outcome.__traceback__ = None  # Celery would copy, format and pickle every frame
+            raise
     direct = Run(task, None)
     outer = _runs.set((*_runs.get(), direct))
     try:

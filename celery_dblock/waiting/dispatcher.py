@@ -33,6 +33,7 @@ logger = logging.getLogger("celery_dblock")
 # Seconds for each statement of a poll. With the keeper's one look for stops a second, renewals
 # and routes, a worker that has nothing to start stays under five statements a second.
 _PACE, _IDLE_PACE = 0.32, 0.5
+_GATHER = 0.02
 _ROOM_POLL = 0.002, 0.05
 _MOST_READY = 1000
 _COMPLAIN_EVERY = 60
@@ -67,6 +68,14 @@ class Dispatcher:
     def wake(self, digests: Iterable[str]) -> None:
         self._due.update(dict.fromkeys(digests, 0))
         self._loop.run_by(0)
+
+    def wake_soon(self, digests: Iterable[str]) -> None:
+        """For new waiters, whose tags are likely still held. A burst then shares its surveys."""
+        due = monotonic() + _GATHER
+        for digest in digests:
+            if self._due.setdefault(digest, due) > due:
+                self._due[digest] = due
+        self._loop.run_by(due)
 
     def look_for_ended(self) -> None:
         self._ender.run_by(0)
