@@ -1,6 +1,7 @@
 import argparse
 import os
 import platform
+import signal
 from contextlib import ExitStack
 from importlib.metadata import version
 
@@ -29,6 +30,7 @@ def main():
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("celery", "SQLAlchemy", "PyMySQL"))
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {libraries}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     with ExitStack() as stack:
         bench = Bench(stack)
         for name in arguments.names or BENCHMARKS:

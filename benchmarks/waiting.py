@@ -20,6 +20,7 @@ from .timing import cycle, medians, new_tag, show
 
 QUEUE = {"job": {"lock": {"on_conflict": "queue"}}}
 _MEASURED = 200
+_STORED = "celery-dblock, all stored first"
 
 
 def _deploy(bench, builder="tests.support.jobs:build", **start):
@@ -51,22 +52,23 @@ def _in_use(setup, name, count, seconds, is_stored=False):
 def queue(bench):
     old, rows = releases.unpack(releases.FORMAT_1, bench.new_folder()), []
     contenders = {
-        "celery-dblock": ("job", {}),
-        "release 0.1.1": ("job", old),
-        "retry around a Redis lock": ("recipe", {"builder": "benchmarks.waiting_app:build"}),
+        "celery-dblock": ("job", False, {}),
+        _STORED: ("job", True, {}),
+        "release 0.1.1": ("job", False, old),
+        "retry around a Redis lock": ("recipe", False, {"builder": "benchmarks.waiting_app:build"}),
     }
     for seconds in (0.05, 0.01):
         results = {name: [] for name in contenders}
         for _ in range(3):
-            for name, (task, options) in contenders.items():
+            for name, (task, is_stored, options) in contenders.items():
                 with _deploy(bench, **options) as setup:
-                    results[name].append(_in_use(setup, task, _MEASURED, seconds))
+                    results[name].append(_in_use(setup, task, _MEASURED, seconds, is_stored))
         for name, samples in results.items():
             rows.append(
                 [name, round(seconds * 1000), _MEASURED, *map(median, zip(*samples, strict=True))]
             )
     with _deploy(bench) as setup:
-        rows.append(["celery-dblock", 50, 20_000, *_in_use(setup, "job", 20_000, 0.05, True)])
+        rows.append([_STORED, 50, 20_000, *_in_use(setup, "job", 20_000, 0.05, True)])
     columns = ["", "task, ms", "waiters", "lock in use", "trips to the pool a task"]
     show("One tag, on two workers with two children each", columns, rows)
 
