@@ -59,10 +59,12 @@ class Connections:
         *,
         maintenance: bool = False,
         table: Table | None = None,
+        prepare: bool = False,
     ) -> Reply:
         """Every statement must be safe to repeat: a lost reply says nothing of its effect.
 
-        ``table`` is the one that it reads or writes: by default, the lock table.
+        ``table`` is the one that it reads or writes: by default, the lock table. ``prepare`` is
+        for a frequent statement with few forms, whose planning would cost as much as its run.
         """
         table = self.database.table if table is None else table
         permits = self._maintenance if maintenance else self._callers
@@ -71,7 +73,7 @@ class Connections:
         try:
             if "INSERT" in sql:
                 self._require_settled(table)
-            return self._execute(sql, parameters, table)
+            return self._execute(sql, parameters, table, prepare and self.database.can_prepare)
         finally:
             permits.release()
 
@@ -98,7 +100,9 @@ class Connections:
                 f"it takes no new rows for {ceil(presence.until_insert())} s"
             )
 
-    def _execute(self, sql: str, parameters: Sequence[Any], table: Table) -> Reply:
+    def _execute(
+        self, sql: str, parameters: Sequence[Any], table: Table, prepare: bool = False
+    ) -> Reply:
         database = self.database
         if database.dialect.placeholder != "%s":
             sql = sql.replace("%s", database.dialect.placeholder)
@@ -116,7 +120,7 @@ class Connections:
                     self._create_unseen_lock_table(connection, beside=to_create)
                     to_create = None
                 began = monotonic()
-                reply = Reply(*self._run(connection, sql, parameters), repeated)
+                reply = Reply(*self._run(connection, sql, parameters, prepare), repeated)
                 sound = True
                 if not database.presence[table].is_present and self._names(sql, table):
                     database.presence[table].found(began, database.longest_ttl)
@@ -185,13 +189,13 @@ class Connections:
         return connection
 
     def _run(
-        self, connection: Any, sql: str, parameters: Sequence[Any]
+        self, connection: Any, sql: str, parameters: Sequence[Any], prepare: bool = False
     ) -> tuple[list[Any], int, int]:
         try:
             if self.database.needs_watchdog:
                 self._watchdog.watch(connection)
             cursor = connection.cursor()
-            cursor.execute(sql, parameters)
+            cursor.execute(sql, parameters, **{"prepare": True} if prepare else {})
             rows = cursor.fetchall() if cursor.description else []
             return rows, cursor.rowcount, getattr(cursor, "lastrowid", 0)
         finally:

@@ -20,6 +20,8 @@ from .tables import define_tables
 from .watchdog import Watchdog
 
 _PASSWORD_OPTIONS = ("password", "passwd", "sslpassword", "ssl_key_password")
+# psycopg would prepare any frequent statement, and a plan made for an empty table would stay.
+_ONLY_WHEN_ASKED = 2**62
 
 # Set while one of our own connections is being made.
 _opener: ContextVar[Callable[..., Any] | None] = ContextVar("opener", default=None)
@@ -45,6 +47,7 @@ class Database:
         self.in_memory = urls.is_in_memory(self.engine.url)
         self.driver_errors = (self.engine.dialect.loaded_dbapi.Error, DBAPIError)
         self.needs_watchdog = self.server.needs_watchdog
+        self.can_prepare = self.engine.driver == "psycopg"
         self.presence: defaultdict[Table, Presence] = defaultdict(Presence)
         # How long a holder may work on after its row has vanished, as far as this process knows.
         self.longest_ttl = DEFAULT_TTL
@@ -90,6 +93,8 @@ class Database:
             for statement in self.server.session_setup:
                 connection.cursor().execute(statement)
             self.dialect.learn(connection)
+            if self.can_prepare and _is_behind_a_pooler(connection):
+                connection.prepare_threshold = None  # the pooler may lose prepared statements
             return connection
         except Exception as error:
             with suppress(Exception):
@@ -112,8 +117,8 @@ class Database:
     def _open(self, dialect: Any, record: Any, args: list[Any], given: dict[str, Any]) -> Any:
         """Works on copies: SQLAlchemy 2.0 shares the originals with the owner's connections."""
         args, options = list(args), {**self.server.connect_args, **given}
-        if self.engine.driver == "psycopg":
-            options.setdefault("prepare_threshold", None)  # PgBouncer loses prepared statements
+        if self.can_prepare:
+            options.setdefault("prepare_threshold", _ONLY_WHEN_ASKED)
         if not self.server.is_remote:
             options["check_same_thread"] = False  # threads share connections, one at a time
         if callable(options.get("password")):
@@ -168,6 +173,12 @@ def _on_do_connect(*arguments: Any) -> Any:
     opener = _opener.get()
     _opener.set(None)  # a password function or a listener may connect elsewhere
     return opener(*arguments) if opener else None
+
+
+def _is_behind_a_pooler(connection: Any) -> bool:
+    """A pooler greets its client with a made-up process id."""
+    (pid,) = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
+    return bool(pid != connection.info.backend_pid)
 
 
 def _require_known_charset(name: object) -> None:

@@ -110,7 +110,8 @@ class Store:
             parameters += (write.key, write.owner, escape(write.tag), self._host, write.pid)
             parameters += (escape(write.task_id), escape(write.task_name), ttl, ttl)
             parameters += (as_microseconds(write.min_hold), write.token)
-        reply = self._run(self._upsert(len(writes), displaces), parameters, maintenance=maintenance)
+        upsert = self._upsert(len(writes), displaces)
+        reply = self._run(upsert, parameters, maintenance=maintenance, prepare=len(writes) == 1)
         asked = {write.key: write.token for write in writes}
         tokens: dict[str, int] = self.sql.winners(reply.rows, reply.insert_id, asked)
         return tokens
@@ -166,7 +167,8 @@ class Store:
         """Returns False if a row had passed to somebody else."""
         where, parameters = _owned([grant])
         changes = self._cleared if grant.unused else self._released
-        reply = self._run(self.sql.update(changes, where, wait=True), parameters)
+        release = self.sql.update(changes, where, wait=True)
+        reply = self._run(release, parameters, prepare=len(grant.tokens) == 1)
         return reply.matched == len(grant.tokens) or reply.repeated
 
     def release_unlocked(self, grants: Sequence[Grant]) -> set[str]:

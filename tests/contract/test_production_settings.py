@@ -92,6 +92,24 @@ def test_pgbouncer_in_transaction_mode(deploy, postgresql, driver):
                 assert connection.scalar(text("SHOW lock_timeout")) == "0"  # nothing leaked
 
 
+@pytest.mark.parametrize(
+    ("connect_args", "expected"), [({}, {"INSERT", "UPDATE"}), ({"prepare_threshold": None}, set())]
+)
+def test_postgresql_prepares_only_the_take_and_the_release(postgresql, connect_args, expected):
+    locker = Locker(postgresql.new_database(), engine_options={"connect_args": connect_args})
+    for _ in range(10):
+        with locker.hold("a"):
+            assert locker.locks()
+            assert not locker.waiters()
+    connections = locker._acquirer.manager.store.connections
+    prepared = {
+        statement.split()[0]
+        for connection in connections._idle
+        for (statement,) in connection.execute("SELECT statement FROM pg_prepared_statements")
+    }
+    assert prepared == expected
+
+
 def check(url):
     return CliRunner().invoke(dblock, ["--url", url, "check"], catch_exceptions=False)
 
