@@ -17,6 +17,7 @@ from ..db.store import Store
 from ..errors import ConfigurationError, DBLockError, LockHeld
 from ..locks.acquirer import is_passing
 from ..locks.lease import Hold
+from ..locks.manager import patience
 from ..waiting.endings import done_life
 from ..waiting.handover import log_duplicate
 from ..waiting.headers import Header
@@ -89,6 +90,8 @@ class Acquisition:
 
     def _in_worker(self, delivery: Delivery) -> Hold:
         """No trouble with the database may consume the message."""
+        if (pause := delivery.not_before - monotonic()) > 0:
+            sleep(min(pause, patience.get()))
         while True:
             try:
                 return self._decide(delivery)
@@ -143,10 +146,10 @@ class Acquisition:
             # A lease that this very process keeps may never end, and a predecessor may linger.
             is_own = any(row.pid == os.getpid() for row in outcome) and caller == "eager"
             is_bounded = is_own or caller == "direct" or not self._options.runs_later
-            patience = self._lock_request().ttl if is_bounded else inf
+            longest = self._lock_request().ttl if is_bounded else inf
             if (action := self._action(caller, outcome)) != "block":
                 self._refuse(action, outcome)
-            if self.waited > patience and caller != "broadcast":
+            if self.waited > longest and caller != "broadcast":
                 self._refuse(policy.on_refusal(self._options, caller), outcome)
             if self._options.on_conflict == "replace" and caller != "direct":
                 self._acquirer.stop(outcome)

@@ -24,6 +24,7 @@ from ..waiting.messages import stamp_keys
 from ..waiting.storing import FOLDING, Terms
 from . import events
 from .apps import acquirer_of
+from .delivery import Arrivals
 from .spec import is_locked, spec_of
 
 logger = logging.getLogger("celery_dblock")
@@ -44,6 +45,7 @@ class WaitingStep(bootsteps.StartStopStep):
         self._for_loop: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
+        self._arrivals = Arrivals()
         self._is_consuming = False
         self._last_acks: list[Any] = []
         self._handlers = {
@@ -82,6 +84,11 @@ class WaitingStep(bootsteps.StartStopStep):
         for name, handler in self._handlers.items():
             with suppress(ValueError):
                 events.handlers[name].remove(handler)  # type: ignore[arg-type]
+
+    def note_arrival(self) -> float:
+        """Returns the earliest that the broker can have sent the message."""
+        consumer = self.consumer  # whose prefetch count may be for each of its queues
+        return self._arrivals.add(consumer.qos.value * len(consumer.task_consumer.queues))
 
     def acknowledge(self, request: Any) -> None:
         """From any thread, even once the event loop has ended."""

@@ -1,6 +1,8 @@
 """What a worker's main process knows of a message, and passes on to its run."""
 
+from collections import deque
 from dataclasses import dataclass
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -9,7 +11,9 @@ from ..locks.manager import Reservation
 from ..waiting.headers import Header
 
 PROPERTY = "dblock_delivery"  # among a request's properties, which no retry copies
-_PROMPT = 0.25  # seconds: too few for a redelivery to have been noticed, sent and run
+# A first delivery that reaches its lock within so many seconds is spared the look for a finished
+# copy. That is safe because a redelivery waits as long before it asks for the lock.
+UNCHECKED_FOR = 0.5
 
 
 @dataclass(slots=True)
@@ -18,6 +22,8 @@ class Delivery:
     received_at: float
     visibility_timeout: float
     is_broadcast: bool
+    sent_after: float = inf  # the earliest that the broker can have sent it
+    not_before: float = 0
     start_number: int = 0  # the main process acknowledges it once the run has sent this back
     main_pid: int = 0
     # For a waiter.
@@ -33,7 +39,29 @@ class Delivery:
     @property
     def may_be_outdated(self) -> bool:
         """A message in the pool outlives its connection, whose loss has it delivered elsewhere."""
-        return self.may_have_a_copy or monotonic() - self.received_at > _PROMPT
+        age = monotonic() - min(self.sent_after, self.received_at)
+        return self.may_have_a_copy or age > UNCHECKED_FOR
+
+
+class Arrivals:
+    """Bounds how long a message has lain in the socket of a worker that was busy or stalled.
+
+    A broker sends no more than its prefetch count ahead of the acknowledgements. So it sent each
+    message after the arrival of the one that came so many places earlier.
+    """
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque()
+        self._most_in_flight = 0
+
+    def add(self, prefetch_count: int) -> float:
+        """Returns the earliest that this message can have been sent. A count of 0 is no limit."""
+        self._most_in_flight = max(self._most_in_flight, prefetch_count)
+        self._times.append(monotonic())
+        if len(self._times) <= self._most_in_flight:
+            return -inf
+        earlier = self._times.popleft()
+        return earlier if prefetch_count else -inf
 
 
 def delivery_of(request: Any) -> Delivery | None:

@@ -25,7 +25,7 @@ from ..waiting.headers import Header
 from ..waiting.intake import Parcel
 from ..waiting.messages import Envelope
 from ..waiting.results import mark_unrun
-from .delivery import PROPERTY, Delivery
+from .delivery import PROPERTY, UNCHECKED_FOR, Delivery
 from .events import is_terminating, worker_state
 from .outcomes import Deferred, Skipped
 from .spec import spec_of
@@ -87,7 +87,10 @@ def request_class(base: Any) -> type:
                 return delivery
             self._arrival = arrival = step.broker.arrival(self.message, step.consumer.task_consumer)
             delivery.is_broadcast = arrival.is_broadcast
-            header.redelivered |= arrival.is_redelivered
+            delivery.sent_after = step.note_arrival()
+            if arrival.is_redelivered:
+                header.redelivered = True
+                delivery.not_before = delivery.received_at + UNCHECKED_FOR
             send = header.send_id or arrival.message_id
             self._is_new_send = not (send or header.attempt or header.redelivered)
             # A retry that an older worker sent has its predecessor's header.

@@ -1,12 +1,17 @@
 """A second delivery of an attempt that has finished does not run. Everything else does."""
 
+import signal
+import time
+
 import psutil
 import pytest
 
+from celery_dblock.tasks.delivery import UNCHECKED_FOR
 from tests.support.proxy import Proxy
 from tests.support.waiting import stays_true, wait_until
 
 LATE = {"acks_late": True, "reject_on_worker_lost": True}
+REDELIVERED = b'"delivery_info": {', b'"delivery_info": {"redelivered": true, '
 
 
 def redeliver(setup, task_id):
@@ -76,9 +81,7 @@ def test_a_waiter_that_is_delivered_again_after_its_run_does_not_run_again(deplo
     setup.job.delay()
     with setup.app.connection() as connection:
         client, queue = connection.default_channel.client, setup.app.conf.task_default_queue
-        message = client.lindex(queue, 0).replace(
-            b'"delivery_info": {', b'"delivery_info": {"redelivered": true, '
-        )
+        message = client.lindex(queue, 0).replace(*REDELIVERED)
         with setup.locker.hold("job:k"):
             setup.start()
             setup.until_waiting(1)
@@ -117,6 +120,37 @@ def test_a_copy_in_the_pool_does_not_run_after_its_redelivery_has(deploy, rabbit
     setup.journal.wait("end", key="k")
     setup.journal.open_gate()
     assert_runs_once(setup, 2)
+
+
+def test_a_copy_in_a_stalled_workers_socket_does_not_run_after_its_redelivery_has(deploy, rabbitmq):
+    with Proxy(rabbitmq.url) as proxy:
+        setup = deploy(task=LATE, broker=rabbitmq, workers=0)
+        conf = {"broker_url": proxy.url, "worker_prefetch_multiplier": 1}
+        stalled = setup.start(pool="solo", concurrency=1, conf=conf)
+        assert setup.job.delay(key="first").get(20) == "first"
+        assert setup.app.control.ping(timeout=20, limit=1)  # by now the first is acknowledged
+        stalled.signal_main(signal.SIGSTOP)
+        result = setup.job.delay()
+        wait_until(lambda: result.id.encode() in b"".join(proxy.last_replies.copy()))
+        setup.start()
+    assert result.get(20) == "k"
+    wait_until(lambda: not setup.held())
+    stalled.signal_main(signal.SIGCONT)
+    wait_until(lambda: f"[{result.id}] was delivered twice" in stalled.logs(), 15)
+    assert len(setup.started(key="k")) == 1
+
+
+def test_a_redelivery_does_not_overtake_a_first_delivery_that_has_just_arrived(deploy):
+    """That one is not checked for being done, so it must get to the lock first."""
+    setup = deploy(task=LATE, backend=None, workers=0)
+    setup.job.delay()
+    with setup.app.connection() as connection:
+        client, queue = connection.default_channel.client, setup.app.conf.task_default_queue
+        message = client.lpop(queue)
+        setup.start()
+        sent_at = time.monotonic()
+        client.lpush(queue, message.replace(*REDELIVERED))
+    assert setup.journal.wait("start").at > sent_at + UNCHECKED_FOR
 
 
 def test_a_new_send_that_reuses_an_id_runs_and_so_does_its_redelivery_after_a_death(deploy):

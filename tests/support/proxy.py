@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 
 from sqlalchemy import make_url
@@ -16,6 +17,7 @@ class Proxy:
         self.dropping = False
         self.requests = 0
         self.replies_lost = 0
+        self.last_replies = deque(maxlen=8)
         self._delay = delay
         self._lose_reply_to = None
         self._sockets = set()
@@ -77,6 +79,8 @@ class Proxy:
                     link["dead"] = True
                 else:
                     sink.sendall(data)
+                    if not is_request:
+                        self.last_replies.append(data)
         self._sockets.discard(source)
         _close(source)
         if is_request or not link.get("dead"):
