@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from importlib.metadata import version
 
 from . import __doc__ as summary
-from . import locker, scale, waiting, workers
+from . import locker, on_call, scale, waiting, workers
 from .bench import Bench
 
 BENCHMARKS = {
@@ -15,7 +15,7 @@ BENCHMARKS = {
         *(locker.take_and_release, locker.options, locker.hand_off, locker.capacity),
         *(workers.slot_time, workers.throughput, workers.last_release, workers.endurance),
         *(workers.killed_child, waiting.queue, waiting.many_waiters, waiting.many_tags),
-        *(waiting.flow_control, waiting.waiters_command),
+        *(waiting.flow_control, on_call.waiters, on_call.django_admin),
         *(scale.sending, scale.include_args, scale.command_line, scale.large_table),
     )
 }

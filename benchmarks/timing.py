@@ -41,3 +41,8 @@ def show(title, columns, rows):
     for row in rows:
         cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def show_ratios(title, times):
+    base = next(iter(times.values()))
+    show(title, ["", "ms", "over the first"], [[n, s * 1000, s / base] for n, s in times.items()])

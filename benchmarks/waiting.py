@@ -1,11 +1,8 @@
-"""Waiters and flow control, through real workers and the command line."""
+"""Waiters and flow control, through real workers."""
 
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from celery import Celery
@@ -13,10 +10,9 @@ from celery import Celery
 from celery_dblock import Locker, Tag, single_instance
 from tests.support import releases
 from tests.support.deployment import Deployment
-from tests.support.rows import fill_waiters
 from tests.support.waiting import wait_until
 
-from .timing import cycle, medians, new_tag, show
+from .timing import cycle, medians, new_tag, show, show_ratios
 
 QUEUE = {"job": {"lock": {"on_conflict": "queue"}}}
 _MEASURED = 200
@@ -133,7 +129,7 @@ def flow_control(bench):
     actions = {"one tag": cycle(locker.hold), "2 tags": several(2), "100 tags": several(100)}
     actions["the only sharer"] = cycle(lambda tag: locker.hold(Tag(tag, shared=True)))
     actions["the 1,000th sharer"] = cycle(locker.hold, sharer)
-    _show_ratios("Locker.hold, over one tag", medians(actions, rounds=8, each=10))
+    show_ratios("Locker.hold, over one tag", medians(actions, rounds=8, each=10))
     for lease in sharers:
         lease.release()
 
@@ -145,25 +141,9 @@ def flow_control(bench):
     for name, given in options.items():
         tasks[name] = app.task(name=name, shared=False)(single_instance(**given)(_no_op))
     sends = {name: partial(task.delay, new_tag()) for name, task in tasks.items()}
-    _show_ratios("delay(), over an unlocked task's", medians(sends, rounds=10))
+    show_ratios("delay(), over an unlocked task's", medians(sends, rounds=10))
     bench.redis.flush()
-
-
-def waiters_command(bench):
-    program, actions = Path(sys.executable).with_name("celery-dblock"), {}
-    for count, tags in ((10, 1), (100_000, 1), (100_000, 10_000)):
-        fill_waiters(url := bench.mysql.new_database(), count, tags)
-        for arguments in ([], ["--json"]):
-            command = [program, "--url", url, "waiters", *arguments]
-            name = " ".join([f"{count:,} waiters on {tags:,} tag(s)", *arguments])
-            actions[name] = partial(subprocess.run, command, stdout=subprocess.DEVNULL, check=True)
-    _show_ratios("dblock waiters", medians(actions, rounds=3, each=1))
 
 
 def _no_op(key):
     pass
-
-
-def _show_ratios(title, times):
-    base = next(iter(times.values()))
-    show(title, ["", "ms", "over the first"], [[n, s * 1000, s / base] for n, s in times.items()])

@@ -120,6 +120,7 @@ def test_gauges_count_waiters_by_task_and_queue_and_return_to_zero(declare, gaug
     wait_until(lambda: gauges()["dblock.waiters"] == {("job", "celery"): 0, ("job", "slow"): 0})
 
 
+@pytest.mark.alone
 def test_both_stay_quick_with_100_000_waiters(declare, gauges, url):
     job = declare(ordered=True)
     job.delay("many", "x" * 1000), job.delay("one")

@@ -153,11 +153,10 @@ def test_it_opens_in_a_second_with_100_000_waiters(shop, url):
         assert len(rows(response)) == (100 if page == "waiter/" else 0)
         return response.elapsed.total_seconds()
 
-    views = {"first": {}, "last": {"p": 1000}, "search": {"q": "account:7f"}}
-    times = {name: min(seconds("waiter/", **q) for _ in range(3)) for name, q in views.items()}
-    print("seconds:", times, seconds("lock/"))
-    assert times["first"] < 1
-    assert times["last"] < 1
+    for query in ({}, {"p": 1000}):
+        assert min(seconds("waiter/", **query) for _ in range(3)) < 1
+    assert min(seconds("lock/") for _ in range(3)) < 1
+    assert len(rows(staff.get("waiter/", q="account:7f"))) == 100
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from sqlalchemy import create_engine, inspect, make_url
 
 from celery_dblock import Locker
 from tests.frameworks.django_site import APP, entry, tables
+from tests.support.processes import ROOT
 from tests.support.rows import fill_waiters
 from tests.support.servers import PASSWORD, MySQL, PostgreSQL
 from tests.support.waiting import wait_until
@@ -52,6 +54,21 @@ def test_one_line_is_the_whole_set_up(shop, url, record):
     site.run(TAKE)
     assert "a" in held(url)
     assert "\na " in site.dblock("list")
+
+
+def test_the_documented_tasks_run(shop, postgresql):
+    site = shop(postgresql.new_database())
+    site.manage("migrate")
+    _, *examples = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "django.md").read_text(), re.S)
+    order = (
+        "from django.db import models\n"
+        "class Order(models.Model):\n"
+        "    settled = models.BooleanField(default=False)\n"
+        "    Meta = type('Meta', (), {'app_label': 'shop'})\n"
+        "with connection.schema_editor() as editor: editor.create_model(Order)\n"
+    )
+    use = "charge(1); settle(Order.objects.create().pk); assert Order.objects.get().settled"
+    site.run("\n".join([*examples, order, use]))
 
 
 def test_migrate_makes_what_workers_make_and_adopts_it_whole(shop, database):

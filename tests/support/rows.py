@@ -37,7 +37,7 @@ def new_waiter(task_id, tags=("a",), **details):
     return NewWaiter(attempt, locks_on(list(tags)), task_id=task_id, **usual | details)
 
 
-def fill_waiters(url, count, tags=1):
+def fill_waiters(url, count, tags=1, **details):
     call = Locker(url)._acquirer.manager.call
     for numbers in batches(range(count), 500):
-        call(waiters.add, [new_waiter(str(number), [f"tag {number % tags}"]) for number in numbers])
+        call(waiters.add, [new_waiter(str(n), [f"tag {n % tags}"], **details) for n in numbers])
