@@ -14,7 +14,7 @@ from .. import signals
 from ..db import keys, polling
 from ..db.records import Holders, LockRequest, Row, describe_refusal
 from ..db.store import Store
-from ..errors import ConfigurationError, DBLockError, LockHeld
+from ..errors import ConfigurationError, DBLockError, LockHeld, StoreUnavailable
 from ..locks.acquirer import is_passing
 from ..locks.lease import Hold
 from ..locks.manager import patience
@@ -119,6 +119,8 @@ class Acquisition:
             self._stand_as_newest(delivery)
         if self._options.unique and not self._options.folds:
             self._holds += unique.hold_while_running(self._acquirer, task, request, outcome)
+        if outcome.lost:  # the checks above can stall; once the start is announced, it would fail
+            raise StoreUnavailable(f"the lease on {outcome.tag!r} was lost before the task began")
         return outcome
 
     def _try(self, delivery: Delivery) -> Hold | Holders:

@@ -1,10 +1,14 @@
 """A lock is kept for as long as its task lives, whatever holds the task up."""
 
+import os
 import signal
 
 import psutil
 import pytest
 
+from celery_dblock.tasks import duplicates
+from tests.support import jobs
+from tests.support.journal import Journal
 from tests.support.proxy import Proxy
 from tests.support.waiting import stays_true, wait_until
 
@@ -97,3 +101,27 @@ def test_rabbitmqs_redelivery_after_a_lost_connection_does_not_overlap(deploy, r
     wait_until(lambda: "was delivered twice" in second.logs())
     assert result.get(20) == "k"
     assert len(setup.journal.events("start")) == 1
+
+
+def stalls_once_after_acquiring(plan):
+    journal, has_finished = Journal(plan["folder"]), duplicates.has_finished
+
+    def stall(manager, *arguments):
+        if not journal.count("stalled"):
+            journal.write("stalled")
+            wait_until(lambda: all(grant.lost for grant in manager._wanted.values()))
+        return has_finished(manager, *arguments)
+
+    if "PLAN" in os.environ:  # only in the worker
+        duplicates.has_finished = stall
+    return jobs.build(plan)
+
+
+@pytest.mark.parametrize("lock", [{}, {"ordered": True}], ids=["from the broker", "a waiter"])
+def test_a_task_that_loses_its_lease_before_its_body_runs_later(deploy, lock):
+    setup = deploy({"ttl": 6, **lock}, builder=f"{__name__}:stalls_once_after_acquiring")
+    result = setup.job.delay()
+    setup.journal.wait("stalled")
+    assert setup.locker.force_release("job:k")
+    assert result.get(30) == "k"
+    assert setup.started() == [result.id]
