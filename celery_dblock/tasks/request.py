@@ -88,8 +88,8 @@ def request_class(base: Any) -> type:
             self._arrival = arrival = step.broker.arrival(self.message, step.consumer.task_consumer)
             delivery.is_broadcast = arrival.is_broadcast
             delivery.sent_after = step.note_arrival()
+            header.redelivered |= arrival.is_redelivered is not False
             if arrival.is_redelivered:
-                header.redelivered = True
                 delivery.not_before = delivery.received_at + UNCHECKED_FOR
             send = header.send_id or arrival.message_id
             self._is_new_send = not (send or header.attempt or header.redelivered)

@@ -77,7 +77,8 @@ class Subprocesses:
     def __enter__(self) -> None:
         if not _tracking:
             return
-        if _sole_runner == (self._pid, threading.get_ident()) and running_task():
+        # Older versions of Celery lose sight of a task while it calls itself.
+        if _sole_runner == (self._pid, threading.get_ident()) and (_sole_runs or running_task()):
             _notice_interruptions(self._pid)
             self._began = monotonic(), marks.last_pid()
             self.older_threads = threading.enumerate()

@@ -30,7 +30,7 @@ class Arrival(NamedTuple):
 
     queue: str
     is_broadcast: bool
-    is_redelivered: bool
+    is_redelivered: bool | None  # None if the transport does not say
     message_id: str  # the same in each delivery, if the broker gives one
 
 
@@ -51,8 +51,9 @@ class Broker:
         known = self._app.amqp.queues.get(queue) if route.get("exchange") else None
         is_broadcast = bool(known and known.exchange and known.exchange.type == "fanout")
         if sqs := route.get("sqs_message"):
-            deliveries = int((sqs.get("Attributes") or {}).get("ApproximateReceiveCount", 1))
-            return Arrival(queue, is_broadcast, deliveries > 1, sqs.get("MessageId") or "")
+            count = (sqs.get("Attributes") or {}).get("ApproximateReceiveCount")
+            is_redelivered = None if count is None else int(count) > 1  # older kombu has no count
+            return Arrival(queue, is_broadcast, is_redelivered, sqs.get("MessageId") or "")
         message_id = "" if self.kind == "amqp" else str(message.delivery_tag)
         return Arrival(queue, is_broadcast, bool(route.get("redelivered")), message_id)
 

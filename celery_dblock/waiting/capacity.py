@@ -31,7 +31,10 @@ class Capacity:
 
     @property
     def _slots(self) -> int:
-        return int(self._consumer.controller.max_concurrency or self._consumer.pool.num_processes)
+        pool = self._consumer.pool
+        # Older versions of the gevent pool count only the greenlets that are running.
+        size = max(pool.limit, pool.num_processes) if pool.is_green else pool.num_processes
+        return int(self._consumer.controller.max_concurrency or size)
 
     @property
     def free_slots(self) -> int:

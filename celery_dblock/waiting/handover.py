@@ -179,7 +179,7 @@ class Handovers:
         self._under_way.pop(id(handover), None)
         is_suspect = handover.has_killed_a_child and not is_over
         (self._killers.add if is_suspect else self._killers.discard)(attempt)
-        if verdict == "reject" and handover.has_started and self._broker.keeps_dead_letters:
+        if verdict == "reject" and self._broker.keeps_dead_letters:
             self._jobs.add(partial(self._dead_letter, handover))
 
         def write() -> None:

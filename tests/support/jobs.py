@@ -87,6 +87,8 @@ def _hooks(journal, linger, broken):
     class Hooks(Task):
         def before_start(self, *_):
             journal.write("arrived")
+            if broken == "rejects a waiter" and journal.count("arrived") > 1:
+                raise Reject(requeue=False)
 
         def on_success(self, *_):
             time.sleep(linger)

@@ -198,6 +198,18 @@ def test_a_waiter_that_an_exchange_routed_runs_and_is_dead_lettered_if_rejected(
     assert setup.started() == [waiter.id]
 
 
+def test_a_waiter_that_is_rejected_before_its_start_is_known_is_dead_lettered(deploy):
+    task = {"acks_late": True, "broken_hook": "rejects a waiter"}
+    setup = deploy(QUEUE, task=task, broker="rabbitmq", builder=f"{__name__}:with_dead_letters")
+    with setup.app.connection() as connection:
+        dead = Queue(f"{setup.app.conf.task_default_queue}.dead")(connection.default_channel)
+        dead.declare()
+        with setup.locker.hold("job:k"):
+            waiter = setup.job.delay()
+            setup.until_waiting(1)
+        assert wait_until(dead.get, 15).headers["id"] == waiter.id
+
+
 def test_a_senders_other_name_for_the_broker_outlives_the_worker_that_learnt_it(deploy):
     setup = deploy({"ordered": True}, workers=0)
     renamed = {"conf": {"dblock_broker_name": "another spelling"}}

@@ -1,5 +1,6 @@
 import time
 
+import celery
 import pytest
 from celery import chord
 
@@ -87,7 +88,9 @@ def test_a_burst_to_one_slot_runs_in_the_order_of_sending(deploy):
 
 @pytest.mark.parametrize(
     ("broker", "low", "high", "conf"),
-    [("redis", 9, 0, {}), ("rabbitmq", 1, 9, {"task_queue_max_priority": 9}), ("quorum", 1, 9, {})],
+    [("redis", 9, 0, {}), ("rabbitmq", 1, 9, {"task_queue_max_priority": 9})]
+    # Older versions ignore task_default_queue_type.
+    + [("quorum", 1, 9, {})] * (celery.VERSION >= (5, 5)),
 )
 def test_an_urgent_task_runs_next_as_its_broker_would_rank_it(deploy, broker, low, high, conf):
     setup = deploy(QUEUE, broker=broker, conf=conf)
