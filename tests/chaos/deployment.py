@@ -38,6 +38,9 @@ def deployed(folder, configuration, pools, concurrency=3, broken=False):
         broker = stack.enter_context(Redis() if configuration.broker == "redis" else RabbitMQ())
         backend = stack.enter_context(Redis()).url if configuration.has_backend else None
         chaos = stack.enter_context(Chaos(folder, configuration, mysql, broker, backend, broken))
+        # Before any worker starts, since it would create the same tables at the same moment.
+        metadata.create_all(create_engine(chaos.plan["counters_url"], poolclass=NullPool))
+        chaos.sql(*_SCHEMA)
         for number, pool in enumerate(pools):
             chaos.hosts.append(host := Host(f"host{number}", pool, chaos, concurrency))
             stack.enter_context(host.to_mysql)
@@ -45,8 +48,6 @@ def deployed(folder, configuration, pools, concurrency=3, broken=False):
             host.launch()
         for host in chaos.hosts:
             wait_until(host.worker.ready, 180)
-        metadata.create_all(create_engine(chaos.plan["counters_url"], poolclass=NullPool))
-        chaos.sql(*_SCHEMA)
         yield chaos
 
 

@@ -1,6 +1,7 @@
 """Lists of tags and shared tags, on every database."""
 
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -91,7 +92,7 @@ def test_a_purge_removes_what_sharers_leave_behind(locker, url):
 
 
 def test_a_seeded_mix_of_contenders_never_overlaps(url, tmp_path):
-    journal = Journal(tmp_path)
+    journal, inside, have_met = Journal(tmp_path), set(), threading.Event()
     Locker(url).locks()
 
     def contend(seed):
@@ -106,7 +107,12 @@ def test_a_seeded_mix_of_contenders_never_overlaps(url, tmp_path):
             ]
             with locker.hold(tags, wait=60):
                 journal.write("start", kinds=kinds)
+                inside.add(seed)
+                if len(inside) > 1:
+                    have_met.set()
+                have_met.wait(0.5)  # a commit may take far longer than the 2 ms below
                 time.sleep(0.002)
+                inside.remove(seed)
                 journal.write("end", kinds=kinds)
 
     with ThreadPoolExecutor(6) as threads:

@@ -76,9 +76,7 @@ def test_a_waiter_that_is_killed_in_its_body_runs_again_only_with_acks_late(depl
         setup.until_waiting(2)
     setup.journal.wait("start")
     assert setup.until_waiting(1) == [last.id]
-    setup.workers[0].signal_main(signal.SIGKILL)
-    for child in setup.workers[0].pool_children():
-        child.kill()
+    setup.workers[0].kill_all_but_its_keeper()
     setup.journal.open_gate()
     setup.start()
     assert last.get(30) == "k"

@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
+import psutil
 from celery.result import AsyncResult
 from kombu.utils.imports import symbol_by_name
 
@@ -51,6 +54,13 @@ class Worker(Process):
 
     def pool_children(self):
         return [m for m in self.family() if m.pid != self.pid and "worker" in _words(m)]
+
+    def kill_all_but_its_keeper(self):
+        children = self.pool_children()
+        self.signal_main(signal.SIGKILL)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):  # a child may follow its parent by itself
+                child.kill()
 
 
 class Deployment:

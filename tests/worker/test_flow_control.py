@@ -118,8 +118,7 @@ def test_a_thousand_ordered_sends_keep_their_order_through_retries_and_a_kill(fl
         setup.task("post").apply_async([n], how, priority=n % 10)
     pid = setup.journal.wait("start", timeout=120, n=500).pid
     (victim,) = [w for w in setup.workers if pid in [child.pid for child in w.pool_children()]]
-    for process in (psutil.Process(victim.pid), *victim.pool_children()):
-        process.kill()
+    victim.kill_all_but_its_keeper()
     setup.journal.open_gate()
     setup.journal.wait("end", timeout=120, n=999)
     expected = [n for n in range(1000) for _ in range(1 + 2 * (n % 250 == 7) + (n == 500))]
