@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -22,7 +23,8 @@ _FORK_WAIT = 1.0
 _BUSY = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _GONE = (psutil.Error, ProcessLookupError, FileNotFoundError)
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
-_HELPERS = tuple(f"from multiprocessing.{name} " for name in ("forkserver", "resource_tracker"))
+# The script of one of multiprocessing's helpers. Newer versions of Python import more first.
+_HELPER = re.compile(r"(import [\w, ]+; ?)*from multiprocessing\.(forkserver|resource_tracker) ")
 
 
 def end_marked(wanted: Collection[int], spare: Collection[int] = (), timeout: float = inf) -> bool:
@@ -150,7 +152,7 @@ def _marked(wanted: Collection[int], spare: Collection[int]) -> Iterator[psutil.
 def _is_helper(process: psutil.Process) -> bool:
     """multiprocessing's helpers serve all of a process's runs, and end by themselves after it."""
     with suppress(psutil.Error):
-        if any(word.startswith(_HELPERS) for word in process.cmdline()):
+        if any(map(_HELPER.match, process.cmdline())):
             stat = Path(f"/proc/{process.pid}/stat").read_bytes()
             return not int(stat.rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
     return False
