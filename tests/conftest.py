@@ -107,8 +107,18 @@ class LocalSetup(CeleryTestSetup):
 
     def until_waiting(self, count, timeout=60):
         """The waiters' ids in order, once there are so many."""
-        wait_until(lambda: len(self.locker.waiters()) == count, timeout, f"{count} waiter(s)")
-        return [waiter.task_id for waiter in self.locker.waiters()]
+        ids = []
+
+        def are_there():
+            ids[:] = [waiter.task_id for waiter in self.locker.waiters()]
+            return len(ids) == count
+
+        wait_until(are_there, timeout, f"{count} waiter(s)")
+        return ids
+
+    def until_listening(self):
+        """On Redis a worker subscribes to broadcasts only after it has said that it is ready."""
+        wait_until(lambda: self.app.control.ping(limit=1), what="an answer to a ping")
 
     def started(self, **wanted):
         return [event.id for event in self.journal.events("start", **wanted)]

@@ -47,7 +47,8 @@ def test_only_the_current_holder_can_commit(locker, engine, opener):
 
 
 def test_nobody_takes_over_between_the_fence_and_the_commit(locker, engine):
-    lease = locker.try_acquire("a", ttl=1, renew=False)
+    locker.locks()  # creating the table must not use up the lease
+    lease = locker.try_acquire("a", ttl=3, renew=False)
     with engine.begin() as connection:
         lease.fence(connection)
         wait_until(lambda: not locker.locks())
@@ -67,10 +68,11 @@ def test_a_fence_outside_a_transaction_is_an_error(locker, engine):
 
 @row_locking
 def test_an_open_fence_delays_no_other_lease(locker, engine, url):
-    fenced, other = locker.try_acquire("a", ttl=1), locker.try_acquire("b", ttl=1)
+    locker.locks()
+    fenced, other = locker.try_acquire("a", ttl=3), locker.try_acquire("b", ttl=3)
     with engine.begin() as connection:
         fenced.fence(connection)
-        assert stays_true(lambda: not other.lost, 2.5)
+        assert stays_true(lambda: not other.lost, 5)
         assert [info.tag for info in Locker(url).locks()] == ["b"]
 
 
@@ -86,8 +88,9 @@ def test_a_fenced_lock_is_refused_and_its_release_lands_after_the_commit(locker,
 
 @row_locking
 def test_back_to_back_fences_do_not_starve_the_renewal(locker, engine):
-    with locker.hold("a", ttl=1.5) as lease, engine.connect() as connection:
-        for _ in range(30):
+    locker.locks()
+    with locker.hold("a", ttl=3) as lease, engine.connect() as connection:
+        for _ in range(60):
             lease.fence(connection)
             time.sleep(0.1)
             connection.commit()

@@ -96,7 +96,7 @@ def test_a_lease_is_renewed_even_when_nobody_keeps_it_or_its_locker(locker, url)
 
 
 def test_force_release_frees_the_tag_and_the_holder_finds_out(locker):
-    lease = locker.try_acquire("a", ttl=2)
+    lease = locker.try_acquire("a", ttl=10)
     assert locker.force_release("a")
     assert not locker.force_release("a")
     assert locker.try_acquire("a")

@@ -70,7 +70,7 @@ def test_a_tag_is_free_again_only_once_its_holder_knows_of_the_drop(
 
 
 def test_each_table_is_waited_for_by_itself(short_waits, locker, engine):
-    assert locker.try_acquire("a", ttl=2)
+    assert locker.try_acquire("a", ttl=4)
     assert count_waiters(locker) == 0
     WAITERS.drop(engine)
     with pytest.raises(StoreUnavailable, match="celery_dblock_waiters table is missing"):
@@ -79,7 +79,7 @@ def test_each_table_is_waited_for_by_itself(short_waits, locker, engine):
         locker._acquirer.manager.store.connections.execute(
             "SELECT 1 FROM celery_dblock, celery_dblock_waiters"
         )
-    assert locker.try_acquire("b", ttl=2)
+    assert locker.try_acquire("b", ttl=4)
 
     def is_back():
         try:

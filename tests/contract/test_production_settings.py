@@ -83,10 +83,10 @@ def test_pgbouncer_in_transaction_mode(deploy, postgresql, driver):
         )
         setup = deploy({"on_conflict": "queue"}, url=url)
         assert [result.get(30) for result in [setup.job.delay() for _ in range(10)]] == ["k"] * 10
-        with setup.locker.hold("a", ttl=1.5) as lease, ThreadPoolExecutor(4) as threads:
+        with setup.locker.hold("a", ttl=3) as lease, ThreadPoolExecutor(4) as threads:
             tags = map(str, range(60))
             assert all(threads.map(setup.locker.try_acquire, tags))
-            assert stays_true(lambda: not lease.lost, 2)
+            assert stays_true(lambda: not lease.lost, 4)
             with create_engine(url).begin() as connection:
                 lease.fence(connection)
                 assert connection.scalar(text("SHOW lock_timeout")) == "0"  # nothing leaked

@@ -68,7 +68,8 @@ def test_sharers_and_plain_holders_exclude_each_other_with_rising_tokens(locker,
 
 
 def test_a_lapsed_sharer_is_passed_but_not_between_its_fence_and_its_commit(locker, url):
-    stale = locker.try_acquire(SHARED, ttl=1, renew=False)
+    locker.locks()  # creating the table must not use up the lease
+    stale = locker.try_acquire(SHARED, ttl=3, renew=False)
     with create_engine(url).begin() as connection:
         stale.fence(connection)
         wait_until(lambda: not locker.locks())

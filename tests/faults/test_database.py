@@ -27,7 +27,7 @@ def proxy(mysql):
 
 @pytest.mark.alone
 def test_tasks_ride_out_a_killed_mysql(deploy):
-    ttl = 12
+    ttl = 30  # a worker and MySQL must both start within two thirds of it
     with MySQL() as mysql:
         setup = deploy({"ttl": ttl}, url=mysql.new_database())
         running = setup.job.delay(key="running", gate="gate")
@@ -98,7 +98,7 @@ def test_a_child_that_does_not_stop_is_killed_in_time(deploy, proxy, how):
 
 
 def test_on_lost_continue_lets_the_task_run_on(deploy, proxy):
-    setup = deploy({"ttl": 2, "on_lost": "continue"}, url=proxy.url)
+    setup = deploy({"ttl": CUT_OFF_TTL, "on_lost": "continue"}, url=proxy.url)
     result = setup.job.delay(gate="gate")
     setup.journal.wait("start")
     proxy.dropping = True

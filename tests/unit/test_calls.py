@@ -85,7 +85,7 @@ def test_an_eager_retry_passes_its_own_cooldown(make):
 
 
 def test_an_eager_queue_waits_in_place_but_not_forever_for_its_own_process(make, locker):
-    job = make(on_conflict="queue", ttl=1)
+    job = make(on_conflict="queue", ttl=3)
     lease = locker.try_acquire("a")
     assert isinstance(job.apply().result, LockHeld)
     threading.Timer(0.1, lease.release).start()
@@ -100,7 +100,7 @@ def test_a_lost_lease_stops_a_direct_call(make, locker):
         pytest.fail("it ran on")
 
     with pytest.raises(LeaseLost, match="'a' was lost"):
-        make(body, ttl=1)()
+        make(body, ttl=5)()
 
 
 def test_a_task_may_release_early(make, locker):

@@ -22,7 +22,7 @@ def _disconnect(monkeypatch):
 @pytest.fixture
 def go_through_everything(task, locker):
     @task(name="job")
-    @single_instance(tag="customer:{key}", ttl=0.5, on_lost="continue")
+    @single_instance(tag="customer:{key}", ttl=5, on_lost="continue")
     def job(key):
         if key == "loses":
             locker.force_release(current_lease().tag)

@@ -47,7 +47,7 @@ def test_an_older_trigger_that_arrives_last_does_not_displace_the_waiting_one(fl
 
 
 @pytest.mark.parametrize("name", ["refresh", "refresh_once"])
-@pytest.mark.parametrize("expires", [2, 600])
+@pytest.mark.parametrize("expires", [5, 600])
 def test_a_newer_trigger_that_may_expire_does_not_cancel_an_older_one(flows, name, expires):
     setup = flows()
     with setup.locker.hold("shop"):
@@ -55,12 +55,12 @@ def test_a_newer_trigger_that_may_expire_does_not_cancel_an_older_one(flows, nam
         setup.until_waiting(1)
         newer = setup.task(name).apply_async([2], expires=expires)
         setup.until_waiting(2)
-        if expires == 2:
+        if expires == 5:
             with pytest.raises(TaskRevokedError):
                 newer.get(20)
     setup.until_waiting(0)
     setup.journal.wait("end")
-    assert stays_true(lambda: ran(setup) == [1 if expires == 2 else 2], 1)
+    assert stays_true(lambda: ran(setup) == [1 if expires == 5 else 2], 1)
 
 
 def test_with_unique_triggers_fold_as_they_are_sent_even_for_one_slot(flows):

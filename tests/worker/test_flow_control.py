@@ -176,7 +176,9 @@ def test_endless_triggers_run_once_every_debounce_max(flows):
         time.sleep(0.15)
     starts = [began, *seen(setup, "at")]
     assert len(starts) == 4
-    assert all(2.9 < later - earlier < 4.5 for earlier, later in pairwise(starts))
+    # Counted from the first send, since one start that is late shortens the gap after it.
+    assert all(at - began >= 3 * number for number, at in enumerate(starts))
+    assert all(later - earlier < 4.5 for earlier, later in pairwise(starts))
 
 
 @pytest.mark.parametrize("pool", ["prefork", "solo", "threads", "gevent"])

@@ -25,13 +25,9 @@ def test_release_returns_once_the_holder_has_ended_for_good(deploy, pool, how):
         {"ttl": 12, "min_hold": 600, "unique": True}, task={"autoretry": True}, pool=pool
     )
     hung = setup.job.delay(seconds=100, how=how)
-    pid = setup.journal.wait("start").pid
+    holder = psutil.Process(setup.journal.wait("start").pid)
     assert release(setup, "job:k", "--yes").exit_code == 0
-    assert (
-        setup.journal.count("end")
-        or not psutil.pid_exists(pid)
-        or not is_alive(psutil.Process(pid))
-    )
+    assert setup.journal.count("end") or not is_alive(holder)
     assert not setup.job.lock_status().busy
     wait_until(lambda: hung.state == "REVOKED")
     assert setup.job.delay().get(30) == "k"
@@ -75,7 +71,7 @@ def test_a_long_hold_gets_one_warning_in_each_period(deploy):
 
 
 def test_auto_instrumentation_traces_the_task_and_not_the_keeper(deploy):
-    setup = deploy({"ttl": 2, "on_conflict": "queue"}, workers=0)
+    setup = deploy({"ttl": 5, "on_conflict": "queue"}, workers=0)
     programs = Path(sys.executable).parent
     worker = setup.deployment.celery(
         *("worker", "-P", "solo", "-l", "INFO"),

@@ -91,9 +91,9 @@ def test_two_beats_run_a_quick_job_once_a_tick(deploy, tmp_path):
     for number in range(2):
         setup.celery("beat", "-s", tmp_path / f"beat{number}")
     wait_until(lambda: setup.worker.logs().count("is cooling down") >= 3)
+    setup.journal.wait("start", 2)
     tokens = [event.token / 1e6 for event in setup.journal.events("start")]
     assert all(later - earlier >= 0.8 for earlier, later in pairwise(tokens))
-    assert len(tokens) >= 2
 
 
 def test_a_cooldown_lets_a_retry_through_but_no_other_successor(deploy):

@@ -42,12 +42,14 @@ def test_a_burst_of_short_tasks_does_not_fill_the_slots_that_another_tag_needs(d
 
 def test_a_waiter_is_not_starved_by_newcomers(deploy):
     setup = deploy(QUEUE, workers=2)
-    setup.job.delay(seconds=2)
+    setup.job.delay(gate="gate")
     setup.journal.wait("start")
     waiter = setup.job.delay()
     setup.until_waiting(1)
-    for _ in range(600):  # twice as fast as they can run
+    for number in range(600):  # twice as fast as they can run
         setup.job.delay(seconds=0.1)
+        if number == 30:
+            setup.journal.open_gate()
         if waiter.ready():
             break
         time.sleep(0.05)
@@ -109,6 +111,8 @@ def test_short_tasks_behind_a_long_holder_follow_it_closely(deploy, holder):
     setup = deploy(QUEUE, workers=2, backend=None)
     lease = setup.locker.try_acquire("job:k" if holder == "a locker" else "another")
     setup.job.delay(gate="gate")
+    if holder == "a task":
+        setup.journal.wait("start")  # or the other worker may start a short task first
     for _ in range(30):
         setup.job.delay(seconds=0.05)
     setup.until_waiting(30 + (holder == "a locker"))
@@ -143,8 +147,10 @@ def test_a_hand_over_does_not_wait_behind_the_brokers_backlog(deploy):
         setup.until_waiting(5)
         for _ in range(1000):
             setup.task("naps").delay(0.05)
-    setup.journal.wait("end", 5, timeout=60)
-    assert setup.journal.count("nap") < 400
+        before = setup.journal.count("nap")
+    last = setup.journal.wait("end", 5, timeout=60)
+    naps = sum(nap.at < last.at for nap in setup.journal.events("nap"))
+    assert naps - before < min(300, (1000 - before) / 2)
 
 
 def test_a_worker_with_a_free_slot_goes_first(deploy):
@@ -165,9 +171,10 @@ def test_starts_keep_to_the_rate_limit_and_a_waiter_costs_one_more_token(deploy)
         for _ in range(10):
             setup.job.delay()
         setup.until_waiting(10)
+        held_at = time.monotonic()
     setup.journal.wait("end", 10)
     starts = [event.at for event in setup.journal.events("start")]
-    assert starts[-1] - starts[0] > 8 * 0.2
+    assert all(at - held_at > number * 0.2 for number, at in enumerate(starts))
     assert setup.journal.count("arrived") == 20
 
 

@@ -69,6 +69,7 @@ def test_a_worker_starts_in_an_outage_and_shows_the_password_nowhere(deploy, mys
     down = make_url(mysql.new_database()).set(port=free_port()).render_as_string(False)
     setup = deploy(url=down, loglevel="DEBUG")
     (keeper,) = setup.workers[0].keepers()
+    setup.until_listening()
     (conf,) = setup.app.control.inspect(timeout=20, limit=1).conf().values()
     assert "dblock_url" in conf
     assert "Starting without the lock database" in setup.worker.logs()
@@ -149,15 +150,14 @@ def test_beat_purges_with_no_set_up(deploy, mysql, tmp_path):
 
 
 def test_a_skipped_task_is_revoked_in_the_event_stream(deploy):
-    setup = deploy(arguments=["-E"])
+    # On Redis, the receiver would subscribe only once it waits, and could miss an event.
+    setup = deploy(arguments=["-E"], broker="rabbitmq")
     assert setup.locker.try_acquire("job:k")
     state = setup.app.events.State()
     with setup.app.connection() as connection:
         receiver = setup.app.events.Receiver(connection, handlers={"*": state.event})
-        for _ in receiver.consume(limit=20, timeout=20, wakeup=True):
-            if not state.tasks:
-                setup.job.delay()
-            elif any(task.state == "REVOKED" for task in state.tasks.values()):
-                break
-        else:
-            pytest.fail(f"no task was revoked: {state.tasks}")
+        with receiver.consumer_context(wakeup=False) as (its_connection, *_):
+            skipped = setup.job.delay()
+            while not any(task.ready for task in state.tasks.values()):
+                its_connection.drain_events(timeout=20)
+    assert {uuid: task.state for uuid, task in state.tasks.items()} == {skipped.id: "REVOKED"}

@@ -85,7 +85,8 @@ def test_the_reservation_ends_with_every_ending(deploy):
 
 def test_a_send_after_a_revoked_ones_get_runs(deploy):
     setup = deploy(UNIQUE)
-    revoked = setup.job.apply_async(countdown=1)
+    setup.until_listening()
+    revoked = setup.job.apply_async(countdown=3)
     revoked.revoke()
     with pytest.raises(TaskRevokedError):
         revoked.get(20)
@@ -156,6 +157,7 @@ def test_a_send_that_a_long_waiter_absorbed_does_not_run_as_well(deploy):
 
 def test_a_send_right_after_a_revoke_runs(deploy):
     setup = deploy(UNIQUE, backend=None)
+    setup.until_listening()
     for number in range(20):
         setup.job.apply_async(kwargs={"key": str(number)}, countdown=2).revoke()
         again = setup.job.apply_async(kwargs={"key": str(number)}, countdown=2)
@@ -165,6 +167,7 @@ def test_a_send_right_after_a_revoke_runs(deploy):
 
 def test_a_revoke_from_elsewhere_ends_the_reservation_and_the_absorbed_send_runs(deploy):
     setup = deploy(UNIQUE, backend=None)
+    setup.until_listening()
     first = setup.job.apply_async(countdown=5)
     assert setup.job.apply_async(countdown=5).deduplicated
     setup.app.control.broadcast("revoke", {"task_id": first.id})
