@@ -12,6 +12,7 @@ import pytest
 from tests.support.processes import is_alive
 from tests.support.proxy import Proxy
 from tests.support.spawners import WAYS
+from tests.support.timing import undisturbed
 from tests.support.waiting import stays_true, wait_until
 
 EVERY_WAY = list(WAYS)
@@ -233,11 +234,13 @@ def test_a_killed_childs_lock_is_free_within_a_tenth_of_a_second(deploy, start):
     delays = []
     for key in "abcdefghi":
         _, holder, processes = start(setup, key, QUICK_WAYS)
-        killed_at = time.monotonic()
-        holder.kill()
-        while setup.held():
-            pass
-        delays.append(time.monotonic() - killed_at)
+        assert setup.held() == [f"job:{key}"]  # which also connects, ahead of the timing
+        with undisturbed():
+            killed_at = time.monotonic()
+            holder.kill()
+            while setup.held():
+                pass
+            delays.append(time.monotonic() - killed_at)
         assert not list(filter(is_alive, processes))
     assert sorted(delays)[-2] < 0.1
 

@@ -14,6 +14,7 @@ from sqlalchemy import make_url
 
 from celery_dblock import ConfigurationError, LockHeld, StoreUnavailable
 from tests.support.processes import free_port, is_alive
+from tests.support.timing import undisturbed
 from tests.support.waiting import stays_true, wait_until
 
 
@@ -137,11 +138,18 @@ def test_an_ordered_task_whose_child_is_killed_keeps_its_place(flows):
 @pytest.mark.alone
 def test_an_ordered_send_on_a_free_tag_starts_at_once(flows):
     setup, delays = flows(), []
-    for n in range(11):
-        sent_at = time.monotonic()
-        setup.task("post").delay(n, account=str(n)).get(20)
-        delays.append(setup.journal.wait("start", n=n).at - sent_at)
-    assert max(delays[1:]) < 0.1
+    # The first use of the sender and of each pool process loads modules and connects.
+    warm_ups = [setup.task("post").delay(None, account=name, gate="gate") for name in "ab"]
+    setup.journal.wait("start", 2)
+    setup.journal.open_gate()
+    for result in warm_ups:
+        result.get(20)
+    with undisturbed():
+        for n in range(10):
+            sent_at = time.monotonic()
+            setup.task("post").delay(n, account=str(n)).get(20)
+            delays.append(setup.journal.wait("start", n=n).at - sent_at)
+    assert max(delays) < 0.1
 
 
 def test_an_ordered_send_needs_the_database_and_a_countdown_joins_the_end(flows, mysql):

@@ -5,6 +5,7 @@ import pytest
 from celery import chord
 
 from tests.support.proxy import Proxy
+from tests.support.timing import undisturbed
 from tests.support.waiting import stays_true, wait_until
 
 QUEUE = {"on_conflict": "queue"}
@@ -116,10 +117,11 @@ def test_short_tasks_behind_a_long_holder_follow_it_closely(deploy, holder):
     for _ in range(30):
         setup.job.delay(seconds=0.05)
     setup.until_waiting(30 + (holder == "a locker"))
-    setup.journal.open_gate()
-    lease.release()
-    freed_at = time.monotonic()
-    assert setup.journal.wait("end", 31).at - freed_at < 2.5
+    with undisturbed():
+        setup.journal.open_gate()
+        lease.release()
+        freed_at = time.monotonic()
+        assert setup.journal.wait("end", 31).at - freed_at < 2.5
 
 
 def test_a_worker_sends_five_statements_a_second_at_most_however_many_wait(deploy, mysql):
