@@ -12,9 +12,8 @@ from celery_dblock import LeaseLost, Locker
 from tests.support.processes import is_alive
 from tests.support.proxy import Proxy
 from tests.support.servers import MySQL
+from tests.support.timing import CUT_OFF_TTL
 from tests.support.waiting import stays_true, wait_until
-
-CUT_OFF_TTL = 6
 
 
 @pytest.fixture
@@ -75,7 +74,7 @@ def test_a_task_that_is_cut_off_is_stopped_before_its_lock_can_pass(deploy, prox
     result = setup.job.delay(seconds=100, how=how)
     setup.journal.wait("start")
     proxy.dropping = True
-    assert proxy.direct.try_acquire("job:k", wait=20)
+    assert proxy.direct.try_acquire("job:k", wait=CUT_OFF_TTL + 14)
     assert setup.journal.events("stopped")
     with pytest.raises(LeaseLost, match="'job:k' was lost"):
         result.get(20)
@@ -91,7 +90,7 @@ def test_a_child_that_does_not_stop_is_killed_in_time(deploy, proxy, how):
     if how == "stopped":
         child.suspend()
     proxy.dropping = True
-    assert proxy.direct.try_acquire("job:k", wait=20)
+    assert proxy.direct.try_acquire("job:k", wait=CUT_OFF_TTL + 14)
     assert not is_alive(child)
     assert bool(setup.journal.events("swallowed")) == (how == "swallow")
     setup.worker.assert_log_exists(f"Killing process {child.pid}")
@@ -102,7 +101,7 @@ def test_on_lost_continue_lets_the_task_run_on(deploy, proxy):
     result = setup.job.delay(gate="gate")
     setup.journal.wait("start")
     proxy.dropping = True
-    assert proxy.direct.try_acquire("job:k", wait=20)
+    assert proxy.direct.try_acquire("job:k", wait=CUT_OFF_TTL + 14)
     setup.journal.open_gate()
     assert result.get(20) == "k"
     assert setup.journal.wait("end").lost
@@ -168,7 +167,7 @@ def test_failover_to_a_replica(deploy):
         )
         url = primary.new_database()
         with Proxy(url) as proxy:
-            setup = deploy({"ttl": 6}, url=proxy.url)
+            setup = deploy({"ttl": 12}, url=proxy.url)
             kept = setup.job.delay(key="kept", gate="gate")
             setup.journal.wait("start")
             ((done,),) = primary.admin("SELECT @@gtid_executed")
@@ -187,7 +186,7 @@ def test_failover_to_a_replica(deploy):
             assert setup.job.delay(key="missed").get(30) == "missed"
             assert setup.journal.wait("start", 2, key="missed").token > old_token
             promoted = Locker(make_url(url).set(port=replica.port))
-            assert stays_true(lambda: promoted.try_acquire("job:kept") is None, 6)
+            assert stays_true(lambda: promoted.try_acquire("job:kept") is None, 12)
             setup.journal.open_gate()
             assert kept.get(20) == "kept"
 
@@ -214,7 +213,7 @@ def test_wrong_clocks_and_time_zones_have_no_effect(deploy, tmp_path):
 
 
 def test_a_frozen_worker_that_wakes_is_stopped(deploy):
-    setup = deploy({"ttl": 3})
+    setup = deploy({"ttl": 12})  # which gives it a second to stop, before it is killed
     result = setup.job.delay(seconds=100)
     setup.journal.wait("start")
     setup.workers[0].signal_all(signal.SIGSTOP)

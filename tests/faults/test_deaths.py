@@ -103,12 +103,12 @@ def test_a_lock_that_a_task_holds_by_hand_dies_with_it_too(deploy):
 
 @pytest.mark.parametrize("pool", POOLS)
 def test_a_dead_keeper_is_replaced_with_no_lease_lost(deploy, pool):
-    setup = deploy({"ttl": 5}, pool=pool)
+    setup = deploy({"ttl": 8}, pool=pool)
     worker = setup.workers[0]
     result, _ = start_job(setup, gate="gate")
     (first,) = worker.keepers()
     first.kill()
-    assert stays_true(setup.held, 6)
+    assert stays_true(setup.held, 9)
     setup.journal.open_gate()
     assert result.get(20) == setup.job.delay().get(20) == "k"
 
@@ -121,13 +121,13 @@ def test_a_dead_keeper_is_replaced_with_no_lease_lost(deploy, pool):
 
 
 def test_a_new_keeper_finds_the_leases_of_children_that_cannot_speak(deploy):
-    setup = deploy({"ttl": 5})
+    setup = deploy({"ttl": 8})
     result, stopped = start_job(setup, key="stopped", gate="gate")
     _, killed = start_job(setup, key="killed", gate="gate")
     stopped.suspend()
     setup.workers[0].keepers()[0].kill()
     killed.kill()
-    assert stays_true(lambda: "job:stopped" in setup.held(), 6)
+    assert stays_true(lambda: "job:stopped" in setup.held(), 9)
     assert setup.held() == ["job:stopped"]
     stopped.resume()
     setup.journal.open_gate()

@@ -125,7 +125,7 @@ def stalls_once_after_acquiring(plan):
 
 @pytest.mark.parametrize("lock", [{}, {"ordered": True}], ids=["from the broker", "a waiter"])
 def test_a_task_that_loses_its_lease_before_its_body_runs_later(deploy, lock):
-    setup = deploy({"ttl": 6, **lock}, builder=f"{__name__}:stalls_once_after_acquiring")
+    setup = deploy({"ttl": 24, **lock}, builder=f"{__name__}:stalls_once_after_acquiring")
     result = setup.job.delay()
     setup.journal.wait("stalled")
     assert setup.locker.force_release("job:k")

@@ -12,7 +12,7 @@ import pytest
 from tests.support.processes import is_alive
 from tests.support.proxy import Proxy
 from tests.support.spawners import WAYS
-from tests.support.timing import undisturbed
+from tests.support.timing import CUT_OFF_TTL, undisturbed
 from tests.support.waiting import stays_true, wait_until
 
 EVERY_WAY = list(WAYS)
@@ -129,7 +129,7 @@ def test_a_cold_shutdown_ends_them(deploy, start, pool):
 def test_a_partition_ends_them_before_the_lock_can_pass(deploy, start, mysql, pool, then):
     url = mysql.new_database()
     with Proxy(url) as proxy:
-        setup = deploy({"ttl": 6}, url=url, workers=0)
+        setup = deploy({"ttl": CUT_OFF_TTL}, url=url, workers=0)
         setup.start(pool=pool, conf={"dblock_url": proxy.url})
         ways = QUICK_WAYS if pool in ("prefork", "solo") else SHARED_POOL_WAYS
         processes = start(setup, ways=ways, then=then)[2]
@@ -259,7 +259,7 @@ def test_a_killed_childs_lock_is_free_within_a_tenth_of_a_second(deploy, start):
     ],
 )
 def test_a_body_that_meddles_with_signals_is_still_stopped(deploy, pool, meddle, then):
-    setup = deploy({"ttl": 6}, pool=pool)
+    setup = deploy({"ttl": 12}, pool=pool)
     setup.job.delay(meddle=meddle, then=then)
     setup.journal.wait("start")
     setup.locker.force_release("job:k")

@@ -1,6 +1,7 @@
 """The app that worker tests run. A plan, the same in the test and its workers, names its tasks."""
 
 import ctypes
+import math
 import signal
 import time
 
@@ -121,6 +122,12 @@ def _nap(seconds, _journal):
         time.sleep(0.02)
 
 
+def _keep_the_gil(seconds, _journal):
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0:  # any signal ends C's sleep early
+        ctypes.PyDLL(None).sleep(math.ceil(left))
+
+
 def _swallow(seconds, journal):
     while True:
         try:
@@ -139,7 +146,7 @@ SPENDERS = {
     "sleep": lambda seconds, _: time.sleep(seconds),
     "nap": _nap,
     "spin": _spin,
-    "gil": lambda seconds, _: ctypes.PyDLL(None).sleep(int(seconds)),  # PyDLL keeps the GIL
+    "gil": _keep_the_gil,
     "swallow": _swallow,
 }
 

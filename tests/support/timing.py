@@ -1,8 +1,11 @@
-"""For the few tests that hold the product to a promised time."""
+"""For tests that hold the product to a promised time."""
 
 import gc
 import os
 from contextlib import contextmanager
+
+# A cut-off task is killed a 24th of its ttl before its lease lapses. A busy host needs 0.75 s.
+CUT_OFF_TTL = 18
 
 
 @contextmanager

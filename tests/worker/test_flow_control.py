@@ -92,7 +92,7 @@ def test_a_limit_callable_that_goes_wrong_fails_that_task_alone(flows, team, cau
 
 @pytest.mark.parametrize("sharer", ["index", "index_or_skip"])
 def test_sharers_overlap_and_a_rebuild_runs_alone_though_they_keep_coming(flows, sharer):
-    setup = flows(workers=2, concurrency=3)
+    setup = flows(workers=2, concurrency=4)  # a slot is left even if one worker gets all three
     for number in range(3):
         setup.task(sharer).delay(number, gate="gate")
     setup.journal.wait("start", 3)
