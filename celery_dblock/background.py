@@ -1,6 +1,8 @@
 """Threads that exist only while they have work, so that an unused Locker costs nothing."""
 
 import logging
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from math import inf
@@ -13,12 +15,35 @@ logger = logging.getLogger("celery_dblock")
 _IDLE_LIFE = 5.0
 _RETRY_AFTER = 0.25
 
+_this_thread = threading.local()
+
+
+def thread_body(work: Callable[[], None], *, may_spawn: bool = False) -> Callable[[], None]:
+    """``work``, for a new thread that leaves signals to the application's threads.
+
+    A signal that landed on it would not end a task's blocking call, so a time limit would be lost.
+    ``may_spawn`` is for work that calls the user's code, whose subprocesses would inherit the mask.
+    """
+    starter, apps_mask = threading.get_native_id(), getattr(_this_thread, "apps_mask", None)
+
+    def run() -> None:
+        # A green thread shares its starter's mask.
+        if sys.platform != "win32" and threading.get_native_id() != starter:
+            inherited = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            _this_thread.apps_mask = inherited if apps_mask is None else apps_mask
+            if may_spawn:
+                signal.pthread_sigmask(signal.SIG_SETMASK, _this_thread.apps_mask)
+        work()
+
+    return run
+
 
 class Background:
     """Calls ``step``, which returns the monotonic time of its next call, or ``inf``."""
 
-    def __init__(self, name: str, step: Callable[[], float]) -> None:
+    def __init__(self, name: str, step: Callable[[], float], *, may_spawn: bool = False) -> None:
         self._name = f"dblock-{name}"
+        self._may_spawn = may_spawn
         self._step = step
         self._due = inf
         self._running = False
@@ -29,7 +54,8 @@ class Background:
             return
         with self._changed:
             if not self._running:
-                threading.Thread(target=self._run, name=self._name, daemon=True).start()
+                body = thread_body(self._run, may_spawn=self._may_spawn)
+                threading.Thread(target=body, name=self._name, daemon=True).start()
                 self._running = True
             self._changed.notify()
             self._due = min(self._due, due)
@@ -60,7 +86,7 @@ class Jobs:
 
     def __init__(self, name: str) -> None:
         self._due: dict[Callable[[], bool | None], float] = {}
-        self._runner = Background(name, self._run)
+        self._runner = Background(name, self._run, may_spawn=True)
 
     def add(self, job: Callable[[], bool | None], delay: float = 0) -> None:
         self._due[job] = due = monotonic() + delay

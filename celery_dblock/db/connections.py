@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Table
 
+from ..background import thread_body
 from ..errors import ConfigurationError, DBLockError, RowBlocked, StoreUnavailable, TableFull
 from .database import Database
 from .records import TIMEOUT
@@ -173,9 +174,10 @@ class Connections:
             else:
                 self._close(future.result())
 
+        body = thread_body(connect, may_spawn=True)
         try:
             threading.Thread(
-                target=copy_context().run, args=[connect], name="dblock-connect", daemon=True
+                target=copy_context().run, args=[body], name="dblock-connect", daemon=True
             ).start()
         except RuntimeError:  # the interpreter is exiting, or out of threads
             connect()

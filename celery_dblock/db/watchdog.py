@@ -7,6 +7,7 @@ from importlib import import_module
 from time import monotonic
 from typing import Any
 
+from ..background import thread_body
 from .records import TIMEOUT
 
 
@@ -25,7 +26,7 @@ class Watchdog:
         self._deadlines[connection] = monotonic() + TIMEOUT, descriptor
         if self._running.acquire(False):
             try:
-                self._start_thread(self._run, ())
+                self._start_thread(thread_body(self._run), ())
             except RuntimeError:  # the interpreter is exiting, or out of threads
                 self._running.release()
 

@@ -55,8 +55,8 @@ class Dispatcher:
         self._ready: dict[str, str] = {}  # tags with a waiter that had no room, and its task
         self._poll_at = self._complain_at = self._ready_at = 0.0
         self._polled_to = ""
-        self._loop = Background("dispatch", self._step)
-        self._ender = Background("endings", self._finish_ended)
+        self._loop = Background("dispatch", self._step, may_spawn=True)
+        self._ender = Background("endings", self._finish_ended, may_spawn=True)
 
     def start(self, deliver: Callable[[Handover], None]) -> None:
         self._handovers.deliver, self._poll_at = deliver, 0

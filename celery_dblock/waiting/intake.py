@@ -54,8 +54,8 @@ class Intake:
         self._to_requeue: deque[Parcel] = deque()
         self._unsafe = 0
         self._settled = threading.Condition()
-        self._storer = Background("store", self._store)
-        self._requeuer = Background("requeue", self._requeue)
+        self._storer = Background("store", self._store, may_spawn=True)
+        self._requeuer = Background("requeue", self._requeue, may_spawn=True)
 
     def add(self, parcel: Parcel) -> None:
         with self._settled:

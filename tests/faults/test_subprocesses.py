@@ -85,6 +85,18 @@ def test_a_soft_limit_ends_the_runs_processes_and_no_others(deploy, start):
     assert_untouched([holder, *kept])
 
 
+def test_a_soft_limit_that_comes_during_a_pause_reaches_the_body(deploy, start):
+    """Whichever thread wakes first may take the signal, but only the body's can be interrupted."""
+    setup = deploy(concurrency=1)
+    for key in map(str, range(20)):
+        _, holder, processes = start(setup, key, ways=[])
+        holder.suspend()
+        wait_until(lambda: holder.status() == psutil.STATUS_STOPPED)  # noqa: B023
+        holder.send_signal(signal.SIGUSR1)
+        holder.resume()
+        assert_ended_before_the_lock_is_free(setup.locker, processes, f"job:{key}")
+
+
 @pytest.mark.parametrize(
     ("limit", "then"),
     [
