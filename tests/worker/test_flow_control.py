@@ -138,12 +138,13 @@ def test_an_ordered_task_whose_child_is_killed_keeps_its_place(flows):
 @pytest.mark.alone
 def test_an_ordered_send_on_a_free_tag_starts_at_once(flows):
     setup, delays = flows(), []
-    # The first use of the sender and of each pool process loads modules and connects.
-    warm_ups = [setup.task("post").delay(None, account=name, gate="gate") for name in "ab"]
-    setup.journal.wait("start", 2)
-    setup.journal.open_gate()
-    for result in warm_ups:
+    # A new worker loads modules and opens connections as it first needs them, so it gets a burst,
+    # which needs them all, and then sends like the timed ones.
+    for result in [setup.task("post").delay(None, account=f"burst {n}") for n in range(30)]:
         result.get(20)
+    for n in range(10):
+        setup.task("post").delay(None, account=f"single {n}").get(20)
+    wait_until(lambda: not setup.held() and not setup.locker.waiters())
     with undisturbed():
         for n in range(10):
             sent_at = time.monotonic()
