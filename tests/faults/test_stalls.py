@@ -17,15 +17,8 @@ POOLS = ["prefork", "threads", "solo", "gevent"]
 
 
 def assert_kept(setup):
-    """For three leases' time, or to the end of a body that takes that long by itself."""
-    start = setup.journal.wait("start")
-
-    def is_kept():
-        if [lock.token for lock in setup.locker.locks()] == [start.token]:
-            return True
-        return any(not e.lost and e.at - start.at >= 3 * TTL for e in setup.journal.events("end"))
-
-    assert stays_true(is_kept, 3 * TTL)
+    tokens = [setup.journal.wait("start").token]
+    assert stays_true(lambda: [lock.token for lock in setup.locker.locks()] == tokens, 3 * TTL)
 
 
 @pytest.mark.parametrize(("pool", "how"), [*((pool, "gil") for pool in POOLS), ("gevent", "spin")])
